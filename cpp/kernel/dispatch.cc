@@ -1,0 +1,67 @@
+#include <atomic>
+#include <stdexcept>
+
+#include "kernel/loops.h"
+
+namespace jaxoffload {
+
+// clang-format off
+namespace avx512 { extern const Loops kLoops; }
+namespace avx2 { extern const Loops kLoops; }
+namespace neon { extern const Loops kLoops; }
+namespace scalar { extern const Loops kLoops; }
+// clang-format on
+
+namespace {
+
+std::vector<const Loops*> Supported() {
+  std::vector<const Loops*> supported;
+#if defined(JAXOFFLOAD_SIMDE)
+  supported.push_back(&avx512::kLoops);
+#elif defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+    supported.push_back(&avx512::kLoops);
+  }
+  // Every processor with these two also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    supported.push_back(&avx2::kLoops);
+  }
+#elif defined(__aarch64__)
+  supported.push_back(&neon::kLoops);
+#endif
+  supported.push_back(&scalar::kLoops);
+  return supported;
+}
+
+std::atomic<const Loops*>& Selected() {
+  static std::atomic<const Loops*> selected = Supported().front();
+  return selected;
+}
+
+}  // namespace
+
+std::vector<std::string> SupportedIsas() {
+  std::vector<std::string> names;
+  for (const Loops* loops : Supported()) names.push_back(loops->isa);
+  return names;
+}
+
+void SelectIsa(std::string_view isa) {
+  for (const Loops* loops : Supported()) {
+    if (isa == loops->isa) return Selected().store(loops);
+  }
+  throw std::invalid_argument("this processor cannot run " + std::string(isa));
+}
+
+const Loops& SelectedLoops() { return *Selected().load(); }
+
+Rule FindRule(std::string_view name) {
+  const Loops& loops = SelectedLoops();
+  for (int i = 0; i < loops.rule_count; ++i) {
+    const RuleLoop& rule = loops.rules[i];
+    if (name == rule.name) return {i, rule.moments, rule.coefficients};
+  }
+  throw std::invalid_argument("the kernel has no optimizer named " + std::string(name));
+}
+
+}  // namespace jaxoffload

@@ -1,0 +1,93 @@
+// Optimizer steps on plain host pointers. Nothing here knows of XLA or Python, or keeps any state.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace jaxoffload {
+
+enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16 };
+
+constexpr int64_t SizeOf(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// Contiguous elements. A null `data` marks an array that the caller left out.
+struct Array {
+  Array From(int64_t index) const {
+    return {data ? static_cast<char*>(data) + index * SizeOf(dtype) : nullptr, dtype};
+  }
+
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
+inline constexpr int kMaxMoments = 2;
+inline constexpr int kMaxCoefficients = 12;
+
+// Where a leaf's elements lie in the whole model, which keys their stochastic rounding. Element i
+// is at `offset + i`; in a shard cut across rows, row r starts at `offset + row_offsets[r]`.
+struct Positions {
+  uint64_t offset = 0;
+  const uint64_t* row_offsets = nullptr;
+  int64_t row_length = 0;
+};
+
+struct Leaf {
+  int64_t size = 0;
+  Array grads{};
+  Array params{};  // float32, updated in place.
+  Array moments[kMaxMoments]{};
+  Array out{};  // Receives the new weights or, without `params`, the update's direction.
+  float weight_decay = 0;
+  Positions positions{};
+
+  // `count` elements from `begin` on. Not for stochastic rounding: positions are dropped.
+  Leaf Slice(int64_t begin, int64_t count) const {
+    Leaf part{count, grads.From(begin), params.From(begin), {}, out.From(begin), weight_decay};
+    for (int i = 0; i < kMaxMoments; ++i) part.moments[i] = moments[i].From(begin);
+    return part;
+  }
+};
+
+// One of the formulas in rules.h.
+struct Rule {
+  int index = 0;
+  int moments = 0;
+  int coefficients = 0;
+};
+
+// Throws std::invalid_argument for a name that rules.h does not list.
+Rule FindRule(std::string_view name);
+
+// What all the leaves of one step share.
+struct Step {
+  Rule rule{};
+  float coefficients[kMaxCoefficients]{};
+  float learning_rate = 0;
+  float grad_scale = 1;
+  float lookahead_rate = 0;  // `out` is taken this far along the forecast of the next step.
+  bool stochastic = false;   // How bfloat16 moments are rounded.
+  uint64_t count = 0;        // Keys the stochastic rounding.
+};
+
+// An array and, for the operations that write, its destination.
+struct Pair {
+  int64_t size = 0;
+  Array source{};
+  Array target{};
+};
+
+// Results are the same bits for any thread count and instruction set.
+void Update(const Step& step, std::span<const Leaf> leaves);
+
+// Sums in double precision, so the result is finite exactly when every source element is.
+double SquaredNorm(std::span<const Pair> pairs);
+
+// Adds `scale * source` to each float32 target, or stores it there if `overwrite`. Returns the
+// targets' squared norm.
+double Accumulate(std::span<const Pair> pairs, float scale, bool overwrite);
+
+// Rounds each source to its target's dtype, to nearest even.
+void Cast(std::span<const Pair> pairs);
+
+}  // namespace jaxoffload

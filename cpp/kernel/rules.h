@@ -1,0 +1,35 @@
+// The optimizers. A rule advances its moments and returns the direction to descend along. Its
+// fields are its coefficients, in the order that jaxoffload/kernel/rules.py computes them.
+#pragma once
+
+#include "kernel/vector.h"
+
+namespace jaxoffload::JAXOFFLOAD_ISA {
+
+struct Direction {
+  Floats now;
+  Floats next;  // A forecast of the next step's, should its gradient equal this one's.
+};
+
+struct Adam {
+  static constexpr char kName[] = "adam";
+  static constexpr int kMoments = 2;
+  Floats b1, one_minus_b1, b2, one_minus_b2;
+  Floats mu_weight, grad_weight, nu_weight;  // Bias corrections; grad_weight is Nesterov's.
+  Floats eps_root, eps;
+
+  Direction operator()(Floats grad, Floats* moments) const {
+    const Floats mu = moments[0] = Fma(b1, moments[0], one_minus_b1 * grad);
+    const Floats nu = moments[1] = Fma(b2, moments[1], one_minus_b2 * (grad * grad));
+    const Floats scale = 1 / (Sqrt(Fma(nu_weight, nu, eps_root)) + eps);
+    const auto along = [&](Floats m) { return Fma(mu_weight, m, grad_weight * grad) * scale; };
+    return {along(mu), along(Fma(b1, mu, one_minus_b1 * grad))};  // nu hardly moves in one step.
+  }
+};
+
+template <typename...>
+struct RuleList {};
+
+using Rules = RuleList<Adam>;
+
+}  // namespace jaxoffload::JAXOFFLOAD_ISA

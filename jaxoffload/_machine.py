@@ -1,0 +1,69 @@
+"""What the operating system lets this process use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def cpu_quota() -> int | None:
+    """Whole cores' worth of time that the tightest enclosing cgroup grants, if any is limited."""
+    quotas = []
+    for group in _cgroups("cpu"):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or version_1:
+            case [quota, period] if quota.isdigit():
+                quotas.append(math.ceil(int(quota) / int(period)))
+    return min(quotas, default=None)
+
+
+def memory_limit() -> tuple[int, str]:
+    """Bytes that this process can still allocate, and what sets that limit."""
+    available = _table(ROOT / "proc/meminfo").get("MemAvailable:")
+    if available is None:
+        limits = [(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "the host's memory")]
+    else:
+        limits = [(available * 1024, "the host's available memory")]
+    for group in _cgroups("memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            # The rest of a cgroup's usage is file cache, which makes way.
+            usage = _table(group / "memory.stat")
+            held = sum(usage.get(key, 0) for key in ("anon", "shmem", "total_rss", "total_shmem"))
+            limits.append((max(int(limit[0]) - held, 0), f"the memory limit of cgroup {group}"))
+    return min(limits)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:,.0f} {unit}" if unit == "bytes" else f"{count:,.1f} {unit}"
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The directories of this process's cgroup and its ancestors, in version 1 or 2."""
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:  # Not Linux, or a file of the other cgroup version.
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {row[0]: int(row[1]) for row in map(str.split, _read(path).splitlines()) if row[1:]}

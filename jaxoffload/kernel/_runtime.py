@@ -1,0 +1,36 @@
+"""The kernel's instruction set and threads, set from the environment at import."""
+
+import os
+
+from jaxoffload import _machine, _native
+
+MAX_THREADS = 4096
+
+
+def isa() -> str:
+    """The instruction set in use: "avx512", "avx2", "neon" or "scalar"."""
+    return _native.isa()
+
+
+def num_threads() -> int:
+    """How many threads a large call from this thread uses."""
+    return _native.num_threads()
+
+
+def _configure() -> None:
+    if name := os.environ.get("JAXOFFLOAD_ISA"):
+        if name not in (supported := _native.supported_isas()):
+            raise ValueError(f"JAXOFFLOAD_ISA={name!r}: this processor runs {', '.join(supported)}")
+        _native.select_isa(name)
+
+    if threads := os.environ.get("JAXOFFLOAD_NUM_THREADS"):
+        if not (threads.isdecimal() and 1 <= int(threads) <= MAX_THREADS):
+            raise ValueError(
+                f"JAXOFFLOAD_NUM_THREADS={threads!r}: expected a number from 1 to {MAX_THREADS}"
+            )
+        _native.limit_threads(int(threads), exact=True)
+    else:
+        _native.limit_threads(_machine.cpu_quota() or MAX_THREADS, exact=False)
+
+
+_configure()

@@ -1,0 +1,36 @@
+"""The Python half of each formula in cpp/kernel/rules.h.
+
+Only arithmetic operators are used here, so the same code serves Python floats and JAX tracers.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+
+class Rule(Protocol):
+    name: ClassVar[str]
+    moments: ClassVar[tuple[str, ...]]  # As Optax's state names them.
+
+    def coefficients(self, step: Any) -> tuple[Any, ...]:
+        """The C++ rule's fields for update number `step`, counted from 1."""
+
+
+@dataclass(frozen=True)
+class Adam:
+    name: ClassVar[str] = "adam"
+    moments: ClassVar[tuple[str, ...]] = ("mu", "nu")
+
+    b1: Any
+    b2: Any
+    eps: Any
+    eps_root: Any = 0.0
+    nesterov: bool = False
+
+    def coefficients(self, step: Any) -> tuple[Any, ...]:
+        b1, b2 = self.b1, self.b2
+        if self.nesterov:
+            mu_weight, grad_weight = b1 / (1 - b1 * b1**step), (1 - b1) / (1 - b1**step)
+        else:
+            mu_weight, grad_weight = 1 / (1 - b1**step), 0.0
+        nu_weight = 1 / (1 - b2**step)
+        return b1, 1 - b1, b2, 1 - b2, mu_weight, grad_weight, nu_weight, self.eps_root, self.eps

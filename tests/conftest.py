@@ -1,0 +1,32 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+from jaxoffload import _native, kernel
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["plain", "pinned"])
+def placement(request, monkeypatch):
+    """Runs a test as on the CPU backend, and again with the placement that a GPU gets."""
+    monkeypatch.setenv("JAXOFFLOAD_PINNED", str(int(request.param == "pinned")))
+    return request.param
+
+
+@pytest.fixture(params=_native.supported_isas())
+def isa(request):
+    before = kernel.isa()
+    _native.select_isa(request.param)
+    yield request.param
+    _native.select_isa(before)
