@@ -20,10 +20,32 @@ def let_pinned_cpu_arrays_be_sharded() -> None:
 
     cut = ArrayImpl._multi_slice  # type: ignore[attr-defined]
 
-    def cut_copyably(array: jax.Array, *indices: Any) -> list[Any]:
+    def cut_copyably(array: Any, *indices: Any) -> list[Any]:
         shards = cut(array, *indices)
         if (array.sharding.memory_kind, array.device.platform) == ("pinned_host", "cpu"):
             return [np.array(shard) for shard in shards]
         return shards
 
     ArrayImpl._multi_slice = cut_copyably  # type: ignore[attr-defined]
+
+
+def callback_sharding(ctx: Any) -> Any:
+    """The sharding that JAX gives its own callbacks when it lowers them."""
+    from jax._src.callback import _callback_op_sharding
+
+    return _callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
+
+
+def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:  # jax 0.10
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def coordination_client() -> Any:
+    """The key-value store and barriers of `jax.distributed`."""
+    from jax._src.distributed import global_state
+
+    return global_state.client

@@ -1,11 +1,13 @@
 """What the operating system lets this process use."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def cpu_quota() -> int | None:
@@ -17,6 +19,21 @@ def cpu_quota() -> int | None:
             case [quota, period] if quota.isdigit():
                 quotas.append(math.ceil(int(quota) / int(period)))
     return min(quotas, default=None)
+
+
+def allowed_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def numa_nodes() -> list[list[int]]:
+    """The cores of each NUMA node, by its number. Empty if the system does not say."""
+    cores: dict[int, list[int]] = {}
+    for node in (ROOT / "sys/devices/system/node").glob("node[0-9]*"):
+        spans = [span.split("-") for span in _read(node / "cpulist").strip().split(",") if span]
+        cores[int(node.name[4:])] = [c for s in spans for c in range(int(s[0]), int(s[-1]) + 1)]
+    return [cores.get(number, []) for number in range(max(cores, default=-1) + 1)]
 
 
 def memory_limit() -> tuple[int, str]:
@@ -34,6 +51,12 @@ def memory_limit() -> tuple[int, str]:
             held = sum(usage.get(key, 0) for key in ("anon", "shmem", "total_rss", "total_shmem"))
             limits.append((max(int(limit[0]) - held, 0), f"the memory limit of cgroup {group}"))
     return min(limits)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed buffers of up to 32 MiB for each thread, which adds up to whole models."""
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 def format_bytes(count: float) -> str:

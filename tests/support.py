@@ -28,7 +28,7 @@ def run_code(code, *arguments, **options):
 
 
 def child_environment(**environment):
-    folders = os.pathsep.join(str(ROOT / name) for name in ("tests", "examples", "benchmarks"))
+    folders = os.pathsep.join(str(ROOT / name) for name in ("tests", "examples"))
     return {**os.environ, "PYTHONPATH": folders, **environment}
 
 

@@ -39,7 +39,7 @@ FP32 = 2e-6  # Room for fused multiply-adds and another pow(), not for other mat
 _rng = np.random.default_rng(0)
 XS = _rng.normal(size=(STEPS, 8, 8)).astype("float32")
 YS = (_rng.normal(size=(STEPS, 8)) * [[1], [5], [0.3], [3], [1], [8]]).astype("float32")
-BATCHES = list(zip(XS, YS))
+BATCHES = list(zip(XS, YS, strict=False))
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +98,7 @@ def fit(tx, params=None, grad_fn=grad, batches=BATCHES):
 
 def close(got, want, tol=FP32):
     assert jax.tree.structure(got) == jax.tree.structure(want)
-    for (path, g), w in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want)):
+    for (path, g), w in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=False):
         g, w, where = np.asarray(g), np.asarray(w), jax.tree_util.keystr(path)
         assert (g.shape, g.dtype) == (w.shape, w.dtype), where
         g, w = g.astype(complex), w.astype(complex)
@@ -304,7 +304,7 @@ def test_multi_steps():
 
 def test_apply_if_finite():
     """A batch full of NaN is skipped and leaves no trace in the moments."""
-    batches = BATCHES[:2] + [(XS[0], YS[0] * np.nan)] + BATCHES[2:]
+    batches = [*BATCHES[:2], (XS[0], YS[0] * np.nan), *BATCHES[2:]]
     same(lambda lib: fit(optax.apply_if_finite(lib.adam(LR), 3), batches=batches))
 
 
@@ -344,7 +344,7 @@ def test_dynamic_scale():
             params, state = jax.tree.map(keep, apply(tx, params, state, grads), (params, state))
             return params, (state, scaler)
 
-        batches = BATCHES[:2] + [(XS[0], YS[0] * 1e36)] + BATCHES[2:]
+        batches = [*BATCHES[:2], (XS[0], YS[0] * 1e36), *BATCHES[2:]]
         scaler = DynamicScale(scale=np.float32(2**16), fin_steps=np.int32(0))
         params, (_, scaler) = loop(step, weights(), (tx.init(weights()), scaler), batches)
         assert scaler.scale == 2**15

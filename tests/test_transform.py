@@ -1,4 +1,4 @@
-"""The drop-in optimizers beyond everyday scripts: nested transformations, placement and aliasing."""
+"""The drop-ins beyond everyday scripts: nested transformations, placement and aliasing."""
 
 import warnings
 
@@ -10,9 +10,9 @@ import pytest
 from flax import serialization
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, assert_same_bits
 
 import jaxoffload
+from support import assert_close, assert_same_bits
 
 X = np.linspace(-1, 2, 24, dtype=np.float32).reshape(8, 3)
 

@@ -12,7 +12,7 @@ def is_on_host(x: Any) -> bool:
     return jax.typeof(x).memory_space == Space.Host
 
 
-def to_space(x: Any, space: Space) -> jax.Array:
+def to_space(x: Any, space: Any) -> jax.Array:
     source = jax.typeof(x).memory_space
     # Without `src`, JAX leaves a cotangent in the memory that the value was moved to.
     return x if source == space else jax.device_put(x, space, src=source)

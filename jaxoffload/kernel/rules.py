@@ -11,6 +11,9 @@ class Rule(Protocol):
     name: ClassVar[str]
     moments: ClassVar[tuple[str, ...]]  # As Optax's state names them.
 
+    @property
+    def initial_moment(self) -> Any: ...
+
     def coefficients(self, step: Any) -> tuple[Any, ...]:
         """The C++ rule's fields for update number `step`, counted from 1."""
 
@@ -19,6 +22,7 @@ class Rule(Protocol):
 class Adam:
     name: ClassVar[str] = "adam"
     moments: ClassVar[tuple[str, ...]] = ("mu", "nu")
+    initial_moment: ClassVar[float] = 0.0
 
     b1: Any
     b2: Any

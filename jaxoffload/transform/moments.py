@@ -40,7 +40,7 @@ def scale_by_rule(rule: Rule, twin: optax.GradientTransformation) -> optax.Gradi
         if "count" in state._fields:
             state = state._replace(count=optax.safe_increment(state.count))
         advance = _Advance(rule, twin, step=getattr(state, "count", 0))
-        results = [advance(*grad, own) for grad, own in zip(grads, moments, strict=True)]
+        results = [advance(path, g, own) for (path, g), own in zip(grads, moments, strict=True)]
         directions = tree.unflatten(result[0] for result in results)
         return directions, _with_moments(rule, state, tree, [result[1:] for result in results])
 

@@ -1,7 +1,9 @@
 """Where the moments live."""
 
+import contextlib
+import contextvars
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,13 +16,28 @@ from jaxoffload.ffi.spaces import Space, to_space
 PINNED = "pinned_host"
 STATES_WITH_MOMENTS = (optax.ScaleByAdamState,)
 
+_already_on_host = contextvars.ContextVar("already_on_host", default=False)
+
 
 def offloads(platform: str | None = None) -> bool:
     """Whether moments belong in pinned memory on `platform`, by default that of new arrays."""
     forced = os.environ.get("JAXOFFLOAD_PINNED") or "0"
     if forced not in ("0", "1"):
         raise ValueError(f"JAXOFFLOAD_PINNED={forced!r}: expected 0 or 1")
+    if _already_on_host.get():
+        return False
     return forced == "1" or (platform or default_device().platform) != "cpu"
+
+
+@contextlib.contextmanager
+def on_cpu_device() -> Iterator[None]:
+    """Computes on the CPU device, where moments are ordinary arrays whatever the settings."""
+    token = _already_on_host.set(True)
+    try:
+        with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
+            yield
+    finally:
+        _already_on_host.reset(token)
 
 
 def default_device() -> Any:

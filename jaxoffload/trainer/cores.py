@@ -1,0 +1,92 @@
+"""Which cores, and so which memory, serve each of this process's pieces."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from numpy.typing import DTypeLike
+
+from jaxoffload import _machine
+from jaxoffload._cluster import Cluster
+from jaxoffload.transfer.host_array import HostArray, pieces_of
+from jaxoffload.transfer.layout import Layout
+
+Result = TypeVar("Result")
+
+
+class Team(NamedTuple):
+    slots: list[int]  # Indices into a HostArray's pieces.
+    cores: list[int]
+
+
+def divide(
+    nodes: Sequence[Sequence[int]], devices: Sequence[Sequence[int | None]], quota: int | None
+) -> list[list[Team]]:
+    """The teams of processes that may all use the same cores.
+
+    `nodes` lists those cores by NUMA node, and `devices` each process's devices by the node that
+    they hang on, where that is known.
+    """
+    shards = [(p, slot, node) for p, own in enumerate(devices) for slot, node in enumerate(own)]
+    if len(shards) < sum(map(bool, nodes)):  # Binding would leave whole sockets idle.
+        nodes = [[core for node in nodes for core in node]]
+    usable = [i for i, cores in enumerate(nodes) if cores]
+    members: dict[int, dict[int, list[int]]] = {}
+    for i, (process, slot, node) in enumerate(shards):
+        home = (
+            node if node is not None and node in usable else usable[i * len(usable) // len(shards)]
+        )
+        members.setdefault(home, {}).setdefault(process, []).append(slot)
+
+    teams: list[list[Team]] = [[] for _ in devices]
+    most = max(quota // sum(map(len, members.values())), 1) if quota else None
+    for home, processes in members.items():
+        cores, ways = nodes[home], len(processes)
+        for i, (process, slots) in enumerate(processes.items()):
+            start, stop = i * len(cores) // ways, (i + 1) * len(cores) // ways
+            teams[process].append(Team(slots, list(cores[start : max(stop, start + 1)][:most])))
+    return teams
+
+
+class Crew:
+    """Runs work on the pieces, each team on its own cores."""
+
+    def __init__(self, cluster: Cluster, devices: Sequence[Any]) -> None:
+        cores = _machine.allowed_cores()
+        own = [socket.gethostname(), cores, [getattr(d, "numa_node", None) for d in devices]]
+        everyone = cluster.share(own)
+        self.processes_on_host = sum(host == own[0] for host, _, _ in everyone)
+        rivals = [rank for rank, other in enumerate(everyone) if other[:2] == own[:2]]
+        self.teams = [Team([0], [])]  # A lone piece leaves the choice to the kernel.
+        if len(rivals) * len(devices) > 1:
+            nodes = [[core for core in node if core in cores] for node in _machine.numa_nodes()]
+            homes = [everyone[rank][2] for rank in rivals]
+            teams = divide(nodes or [cores], homes, _machine.cpu_quota())
+            self.teams = teams[rivals.index(cluster.rank)]
+
+    def run(self, work: Callable[[list[int]], Result]) -> list[Result]:
+        """Calls `work(slots)` for all teams at once."""
+        if not self.teams[0].cores:
+            return [work(self.teams[0].slots)]
+
+        def on_own_cores(team: Team) -> Result:
+            with contextlib.suppress(AttributeError, OSError):  # Unbound, it is only slower.
+                os.sched_setaffinity(0, team.cores)
+            return work(team.slots)
+
+        with ThreadPoolExecutor(len(self.teams)) as threads:
+            return list(threads.map(on_own_cores, self.teams))
+
+    def zeros(self, layouts: Sequence[Layout], dtype: DTypeLike) -> list[HostArray]:
+        """Pages come from the node that first touches them, so each team touches its own."""
+        arrays = [HostArray.zeros(layout, dtype) for layout in layouts]
+
+        def touch(slots: list[int]) -> None:
+            for piece in pieces_of(arrays, slots):
+                piece.fill(0)
+
+        self.run(touch)
+        return arrays

@@ -1,0 +1,119 @@
+"""The shape of a user's parameter tree: which leaves train, and how each is laid out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoffload.trainer import sharding, trees
+from jaxoffload.trainer.options import Options
+from jaxoffload.transfer.layout import Layout
+
+
+@dataclass(frozen=True)
+class Leaf:
+    position: int  # Among all the leaves of the tree.
+    name: str
+    type: jax.ShapeDtypeStruct  # As given.
+    layout: Layout
+    is_streamed: bool
+
+    @property
+    def is_float(self) -> bool:
+        return jax.dtypes.issubdtype(self.type.dtype, jnp.floating)
+
+
+class Model:
+    """Arrays are `trained` or `frozen`. Other leaves, like Equinox's functions, are constants."""
+
+    def __init__(self, params: Any, options: Options) -> None:
+        self.mesh = sharding.working_mesh(options.mesh)
+        self.trained: list[Leaf] = []
+        self.frozen: list[Leaf] = []
+        self.constants: dict[str, Any] = {}
+
+        leaves, self._tree = jax.tree.flatten_with_path(params)
+        self._names = [jax.tree_util.keystr(path) for path, _ in leaves]
+        specs = [jax.P()] * len(leaves)
+        if options.mesh is not None:
+            specs = sharding.leaf_specs(params, options.param_specs, self.mesh)
+        wanted = _trainable_flags(options.trainable, params)
+
+        for position, (path, value) in enumerate(leaves):
+            name = self._names[position]
+            if not _is_array(path, value):
+                self.constants[name] = value
+                continue
+            given, stored = trees.type_of(value), trees.stored_type(value)
+            if wanted[position] and jax.dtypes.issubdtype(given.dtype, jnp.complexfloating):
+                raise TypeError(f"params{name} is complex, but the Trainer trains real weights")
+            trains = wanted[position] and jax.dtypes.issubdtype(given.dtype, jnp.floating)
+            spec = sharding.fit_spec(name, specs[position], given.shape, self.mesh)
+            # A streamed frozen leaf lies in pinned memory as given, so JAX must have its dtype.
+            streamable = trains or stored.dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
+            layout = Layout(stored.shape, self.mesh, spec)
+            leaf = Leaf(position, name, given, layout, options.stream_params and streamable)
+            (self.trained if trains else self.frozen).append(leaf)
+        if not self.trained:
+            raise ValueError("params has no trainable floating-point arrays")
+
+    @property
+    def arrays(self) -> list[Leaf]:
+        return self.trained + self.frozen
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    def tree(self, arrays: Iterable[Any]) -> Any:
+        """The user's tree, from values in the order of `self.arrays`."""
+        return self._unflatten(self.arrays, arrays, list(map(self.constants.get, self._names)))
+
+    def trained_tree(self, trained: Iterable[Any]) -> Any:
+        """The tree that the optimizer sees, with None for all that does not train."""
+        return self._unflatten(self.trained, trained, [None] * len(self._names))
+
+    def master_types(self) -> Any:
+        return self.trained_tree(
+            jax.ShapeDtypeStruct(leaf.type.shape, np.float32) for leaf in self.trained
+        )
+
+    def values(self, params: Any) -> list[Any]:
+        """The arrays of a tree like the first, in the order of `self.arrays`."""
+        expected = {leaf.name: leaf.type for leaf in self.arrays}
+        return trees.match("params", params, expected, ignore=self.constants.__contains__)
+
+    def require_exact_frozen(self, values: list[Any]) -> None:
+        """A frozen leaf keeps its first dtype, which must hold the new values as they are."""
+        for leaf, value in zip(self.frozen, values[len(self.trained) :], strict=True):
+            dtype = trees.stored_type(leaf.type).dtype
+            if (new := trees.to_numpy(value)).dtype != dtype and (new.astype(dtype) != new).any():
+                raise TypeError(f"params{leaf.name} is frozen as {dtype}, not as {new.dtype}")
+
+    def _unflatten(self, leaves: list[Leaf], values: Iterable[Any], rest: list[Any]) -> Any:
+        for leaf, value in zip(leaves, values, strict=True):
+            rest[leaf.position] = value
+        return self._tree.unflatten(rest)
+
+
+def _is_array(path: tuple[Any, ...], value: Any) -> bool:
+    # A Python float in a dict or list is a weight; in a module's field, a setting like a drop rate.
+    in_field = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
+    return isinstance(value, trees.ARRAYS) or (isinstance(value, float) and not in_field)
+
+
+def _trainable_flags(trainable: Any, params: Any) -> list[bool]:
+    # A module full of booleans may be callable too.
+    if callable(trainable) and all(map(callable, jax.tree.leaves(trainable))):
+        trainable = trainable(params)
+    try:
+        flags = jax.tree.broadcast(True if trainable is None else trainable, params)
+    except ValueError as error:
+        raise ValueError(f"trainable does not match params: {error}") from None
+    for name, flag in trees.by_name(flags).items():
+        if np.shape(flag) != () or np.asarray(flag).dtype != bool:
+            raise TypeError(f"trainable{name} must be True or False, not {flag!r}")
+    return list(map(bool, jax.tree.leaves(flags)))

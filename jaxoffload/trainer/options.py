@@ -1,0 +1,90 @@
+"""The Trainer's options, checked before anything is allocated."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclass(frozen=True)
+class Delay:
+    """Runs each host update while the device computes the next gradient.
+
+    Let w[n] be the master weights after n updates, skipped ones included. Update n, counted from 0,
+    takes its gradient at
+
+        w[n]                    while n <= warmup, and from then on at
+        w[n - 1]                with lookahead=False, the rule of the ZeRO-Offload paper, or at
+        w[n - 1] + forecast     by default,
+
+    where the forecast is what update n - 1 would be if its gradient equalled that of update n - 2.
+    The master weights never include it.
+    """
+
+    warmup: int = 40
+    lookahead: bool = True
+
+    def __post_init__(self) -> None:
+        require_count("Delay's warmup", self.warmup, least=0)
+        if not isinstance(self.lookahead, bool):
+            raise TypeError(f"Delay's lookahead must be True or False, not {self.lookahead!r}")
+
+
+@dataclass
+class Options:
+    """See `Trainer` for their meanings."""
+
+    has_aux: bool = False
+    compute_dtype: Any = jnp.bfloat16
+    clip_norm: float | None = None
+    accumulate: int = 1
+    delay: Delay | None = None
+    trainable: Any = None
+    transfer: str = "pinned"
+    stream_params: bool = False
+    state_dtype: Any = None
+    mesh: jax.sharding.Mesh | None = None
+    param_specs: Any = None
+
+    def __post_init__(self) -> None:
+        self.compute_dtype = _dtype("compute_dtype", self.compute_dtype, "float16")
+        if self.state_dtype is not None:
+            self.state_dtype = _dtype("state_dtype", self.state_dtype)
+        if self.clip_norm is not None:
+            if isinstance(self.clip_norm, str | bool) or not self.clip_norm > 0:
+                raise ValueError(f"clip_norm must be positive or None, not {self.clip_norm!r}")
+            self.clip_norm = float(self.clip_norm)
+        require_count("accumulate", self.accumulate, least=1)
+        if not isinstance(self.delay, Delay | None):
+            raise TypeError(f"delay must be jaxoffload.Delay(...) or None, not {self.delay!r}")
+        if self.transfer not in ("pinned", "callback"):
+            raise ValueError(f"transfer must be 'pinned' or 'callback', not {self.transfer!r}")
+        if self.stream_params and self.transfer != "pinned":
+            raise ValueError("stream_params=True needs transfer='pinned'")
+        if self.mesh is None and self.param_specs is not None:
+            raise ValueError("param_specs needs a mesh")
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.compute_dtype == jnp.float16
+
+    def delays(self, update: int) -> bool:
+        """Whether the device goes on without waiting for this update."""
+        return self.delay is not None and update >= self.delay.warmup
+
+
+def require_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def _dtype(name: str, value: Any, *also: str) -> jnp.dtype:
+    allowed = ("float32", "bfloat16", *also)
+    try:
+        if (dtype := jnp.dtype(value)).name in allowed:
+            return dtype
+    except TypeError:
+        pass
+    raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")

@@ -1,0 +1,1 @@
+"""How weights and gradients are laid out on the host, and how they get there and back."""

@@ -1,0 +1,133 @@
+"""The portable route: host callbacks and copies to the CPU device, with no pinned memory."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from numpy.typing import DTypeLike
+
+from jaxoffload import _jax_internals
+from jaxoffload.transfer.host_array import HostArray
+from jaxoffload.transfer.layout import Layout
+from jaxoffload.transfer.route import Staged, by_device
+
+WHOLE_LEAF = -1
+
+
+class CallbackRoute:
+    """Matrices leave by callback, during backward. Vectors are not worth a stop of their own."""
+
+    name: ClassVar[str] = "callback"
+
+    def __init__(self, layouts: Sequence[Layout], dtype: DTypeLike) -> None:
+        self.layouts, self.dtype = layouts, dtype
+        self.arriving: list[HostArray] = []
+
+    def send(self, leaf: int, grad: jax.Array, layer: jax.Array | None) -> jax.Array:
+        layout = self.layouts[leaf]
+        grad = layout.scatter(grad, layer=layer is not None)
+        if not _by_callback(layout):
+            return grad
+        store = functools.partial(_store, self.arriving, leaf)
+        which = jnp.int32(WHOLE_LEAF if layer is None else layer)
+        if layout.mesh.size == 1:
+            return deliver_p.bind(grad, which, jnp.int32(0), store=store)
+
+        axes = layout.mesh.axis_names
+        spec = jax.P(*layout.host_spec[layer is not None :])
+
+        @jax.shard_map(
+            mesh=layout.mesh, in_specs=(spec, jax.P()), out_specs=jax.P(axes), check_vma=False
+        )
+        def deliver(piece: jax.Array, which: jax.Array) -> jax.Array:
+            return deliver_p.bind(piece, which, jax.lax.axis_index(axes), store=store)
+
+        return deliver(grad, which)
+
+    def result_sharding(self, leaf: int) -> jax.NamedSharding | None:
+        return None if _by_callback(self.layouts[leaf]) else self.layouts[leaf].host_sharding()
+
+    def expect(self) -> None:
+        self.arriving[:] = [HostArray.zeros(layout, self.dtype) for layout in self.layouts]
+
+    def receive(self, results: Sequence[jax.Array]) -> list[HostArray]:
+        jax.block_until_ready(results)
+        grads, self.arriving[:] = self.arriving[:], []
+        for layout, result, grad in zip(self.layouts, results, grads, strict=True):
+            if not _by_callback(layout):
+                shards = by_device(result)
+                for device, piece in zip(layout.mesh.local_devices, grad.pieces, strict=True):
+                    piece[...] = jax.device_put(shards[device], _cpu())
+        return grads
+
+    def stage(self, layout: Layout, dtype: DTypeLike) -> Staged:
+        return Staged(HostArray.zeros(layout, dtype))
+
+    def upload(self, staged: Staged, layout: Layout) -> jax.Array:
+        return upload_pieces(staged.host.pieces, layout)
+
+
+def upload_pieces(pieces: Sequence[np.ndarray], layout: Layout) -> jax.Array:
+    shards = [
+        # The CPU backend may share a NumPy buffer, even when told not to.
+        jax.device_put(piece.copy() if device.platform == "cpu" else piece, device)
+        for device, piece in zip(layout.mesh.local_devices, pieces, strict=True)
+    ]
+    return jax.make_array_from_single_device_arrays(
+        layout.host_shape, layout.host_sharding(), shards
+    )
+
+
+def _cpu() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
+def _by_callback(layout: Layout) -> bool:
+    return len(layout.shape) > 1 and layout.size > 0
+
+
+def _store(arriving: list[HostArray], leaf: int, grad: Any, layer: Any, position: Any) -> None:
+    """Runs inside the step, where any JAX operation could deadlock."""
+    target = arriving[leaf]
+    assert target.layout is not None
+    mesh = target.layout.mesh
+    piece = target.pieces[mesh.local_devices.index(mesh.devices.flat[int(position)])]
+    piece[... if layer == WHOLE_LEAF else int(layer)] = grad
+
+
+def _receipt(like: Any) -> Any:
+    return like.update(shape=(1,), sharding=like.sharding.update(spec=jax.P(None)))
+
+
+# JAX's own callbacks pass their arguments through `device_put`, which needs a thread that the step
+# itself may be holding. This one hands over plain NumPy views, and returns a receipt.
+deliver_p = Primitive("jaxoffload_deliver")
+deliver_p.def_abstract_eval(lambda grad, layer, position, store: _receipt(position))
+
+
+def _lower_deliver(ctx: Any, *operands: Any, store: Callable) -> Any:
+    def callback(*arrays: np.ndarray) -> tuple[np.ndarray]:
+        store(*arrays)
+        return (np.zeros(1, np.int32),)
+
+    sharding = _jax_internals.callback_sharding(ctx)
+    results, _, _ = mlir.emit_python_callback(
+        ctx,
+        callback,
+        None,
+        operands,
+        ctx.avals_in,
+        ctx.avals_out,
+        has_side_effect=False,
+        returns_token=False,
+        sharding=sharding,
+    )
+    return results
+
+
+mlir.register_lowering(deliver_p, _lower_deliver, cacheable=False)

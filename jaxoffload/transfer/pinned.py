@@ -1,0 +1,97 @@
+"""The fast route: JAX moves arrays to and from pinned memory, and the kernel works right there."""
+
+import os
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxoffload import kernel
+from jaxoffload.transfer.host_array import HostArray
+from jaxoffload.transfer.layout import Layout
+from jaxoffload.transfer.route import Staged, by_device
+
+POOL_SETTING = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+DEFAULT_POOL_GIB = 64
+
+
+def pool_limit() -> int:
+    """The bytes that XLA will pin for a process's GPUs."""
+    setting = os.environ.get(POOL_SETTING, "")
+    return (int(setting) if setting.isdecimal() else DEFAULT_POOL_GIB) << 30
+
+
+class PinnedRoute:
+    name: ClassVar[str] = "pinned"
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self.layouts = layouts
+
+    def send(self, leaf: int, grad: jax.Array, layer: jax.Array | None) -> jax.Array:
+        scattered = self.layouts[leaf].scatter(grad, layer=layer is not None)
+        return jax.device_put(scattered, jax.memory.Space.Host)
+
+    def result_sharding(self, leaf: int) -> jax.NamedSharding:
+        return self.layouts[leaf].host_sharding("pinned_host")
+
+    def expect(self) -> None:
+        """XLA allocates the results itself."""
+
+    def receive(self, results: Sequence[jax.Array]) -> list[HostArray]:
+        return list(map(_view, results, self.layouts))
+
+    def stage(self, layout: Layout, dtype: DTypeLike) -> Staged:
+        pinned = jax.make_array_from_callback(
+            layout.host_shape,
+            layout.host_sharding("pinned_host"),
+            lambda _: kernel.zeros(layout.piece_shape, dtype),
+        )
+        return Staged(_view(pinned, layout), pinned)
+
+    def upload(self, staged: Staged, layout: Layout) -> jax.Array:
+        return jax.device_put(staged.pinned, layout.host_sharding("device"), may_alias=False)
+
+
+def self_test(device: object) -> None:
+    """Raises unless the route works. JAX does not promise that pinned arrays can be written."""
+    layout = Layout((256,), jax.sharding.Mesh(np.array([device]), ("data",)), jax.P())
+    route = PinnedRoute([layout])
+    staged = route.stage(layout, np.float32)
+    written = np.arange(layout.size, dtype=np.float32)
+    staged.host.assign(written)
+    uploaded = route.upload(staged, layout).block_until_ready()
+    staged.host.assign(-written)  # Must not reach what was uploaded.
+
+    double = jax.jit(lambda x: route.send(0, 2 * x, None), out_shardings=route.result_sharding(0))
+    (received,) = route.receive([double(uploaded)])
+    if not np.array_equal(received.pieces[0], 2 * written):
+        raise RuntimeError("values written to pinned memory did not come back from the device")
+
+
+class _Memory:
+    """Lends a pinned buffer to NumPy, and keeps it alive for as long as any view is."""
+
+    def __init__(self, shard: jax.Array) -> None:
+        self.shard = shard
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (shard.nbytes,),
+            "typestr": "|u1",
+            "data": (shard.unsafe_buffer_pointer(), False),
+        }
+
+
+def _view(array: jax.Array, layout: Layout) -> HostArray:
+    if array.sharding.memory_kind != "pinned_host":
+        raise RuntimeError(f"asked for pinned memory, but got {array.sharding.memory_kind} memory")
+    array.block_until_ready()  # The pointer does not wait for the data.
+    shards = by_device(array)
+
+    def piece(shard: jax.Array) -> np.ndarray:
+        if shard.size == 0:
+            return np.zeros(shard.shape, shard.dtype)
+        return np.asarray(_Memory(shard)).view(shard.dtype).reshape(shard.shape)
+
+    return HostArray([piece(shards[device]) for device in layout.mesh.local_devices], layout)
