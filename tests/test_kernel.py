@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_bits
 
 from jaxoffload import _native, kernel
+from support import assert_same_bits
 
 DTYPES = [np.float32, jnp.bfloat16, np.float16]
 THREADED = 2**19 + 37

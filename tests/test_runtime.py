@@ -4,9 +4,9 @@ import os
 import sys
 
 import pytest
-from support import run_code
 
 from jaxoffload import _machine
+from support import run_code
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -1,0 +1,81 @@
+"""What the delay and the compact state cost in validation loss, on the example's GPT."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optax
+from matplotlib.figure import Figure
+
+import corpus
+import gpt
+import jaxoffload
+
+TINY = gpt.PRESETS["tiny"]
+MODELS = {"2 x 96": TINY, "4 x 128": dataclasses.replace(TINY, layers=4, width=128)}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "synchronous": {},
+    "the paper's delay": {"delay": jaxoffload.Delay(lookahead=False)},
+    "Delay()": {"delay": jaxoffload.Delay()},
+    "bfloat16 state": {"state_dtype": "bfloat16"},
+}
+BATCH_SIZE = 16
+POINTS = 10
+
+
+def curve(config: gpt.Config, text: corpus.Corpus, steps: int, seed: int, **options: Any) -> list:
+    """Validation losses at even intervals. The last is over more of the held-out text."""
+    model, peak = gpt.GPT(config), 0.3 / config.width
+    schedule = optax.warmup_cosine_decay_schedule(0, peak, min(40, steps // 2), steps, peak / 10)
+    optimizer = jaxoffload.cpu_adamw(schedule, weight_decay=0.1, mask=gpt.decays)
+    params, loss, losses = model.init_on_host(seed), model.loss, []
+    with jaxoffload.Trainer(loss, params, optimizer, clip_norm=1.0, **options) as trainer:
+        for step in range(1, steps + 1):
+            trainer.step(text.training_batch(seed, step, BATCH_SIZE))
+            if step * POINTS % steps < POINTS:
+                batches = text.validation_batches(BATCH_SIZE, 96 if step == steps else 16)
+                losses.append(np.mean([trainer.evaluate(loss, batch) for batch in batches]))
+    return losses
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    text = corpus.load(args.data, None, corpus.Bytes(), TINY.context)
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    print("| Layers x width | Variant | Validation loss by seed | Mean | Against synchronous |")
+    print("|---|---|---|---|---|")
+    for axes, (size, config) in zip(
+        figure.subplots(1, 2, sharey=True), MODELS.items(), strict=True
+    ):
+        baseline = None
+        for name, options in VARIANTS.items():
+            if "state_dtype" in options and config is not TINY:
+                continue
+            curves = np.array(
+                [curve(config, text, args.steps, s, **options) for s in range(args.seeds)]
+            )
+            mean = curves.mean(0)
+            baseline = baseline or mean[-1]
+            finals = ", ".join(f"{loss:.3f}" for loss in curves[:, -1])
+            cost = mean[-1] / baseline - 1
+            print(f"| {size} | {name} | {finals} | {mean[-1]:.3f} | {cost:+.2%} |", flush=True)
+            if "state_dtype" not in options:
+                steps = np.linspace(0, args.steps, len(mean) + 1)[1:]
+                axes.plot(steps, mean, label=name)
+                axes.fill_between(steps, curves.min(0), curves.max(0), alpha=0.2)
+        axes.set(title=f"{size}, {args.seeds} seeds", xlabel="step", ylabel="validation loss")
+        axes.legend()
+    if args.plot:
+        figure.savefig(args.plot, dpi=110)
+
+
+if __name__ == "__main__":
+    main()

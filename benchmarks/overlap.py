@@ -1,0 +1,81 @@
+"""A delayed step against its longer phase, with the device and the host on a core each.
+
+The CPU backend stands in for the device, with as much work as makes both phases about equal.
+"""
+
+import argparse
+import os
+import statistics
+import threading
+import time
+from typing import Any
+
+DEVICE_CORE, HOST_CORE = sorted(os.sched_getaffinity(0))[:2]
+os.sched_setaffinity(0, {DEVICE_CORE})  # Before XLA starts its threads, which inherit this.
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+import numpy as np  # noqa: E402
+
+import jaxoffload  # noqa: E402
+from benchmarks.timing import hardware, median_ratio  # noqa: E402
+
+BURST = 8  # Steps in a row; the first two fill the pipeline and are not counted.
+
+
+def loss(params: Any, rounds: int) -> jax.Array:
+    """Gradients that cost only their writing, and work that stays in the cache."""
+    spin = lambda _, x: jnp.tanh(x @ x)
+    work = jax.lax.fori_loop(0, rounds, spin, jnp.full((128, 128), 0.01)).mean()
+    return work * sum(leaf[0, 0].astype(jnp.float32) for leaf in params)
+
+
+def start(leaves: int, delay: jaxoffload.Delay | None) -> jaxoffload.Trainer:
+    params = [np.broadcast_to(np.float32(0.1), (1024, 1024))] * leaves
+    trainer = jaxoffload.Trainer(loss, params, jaxoffload.cpu_adamw(), clip_norm=1.0, delay=delay)
+    trainer.step(1)
+    for thread in threading.enumerate():
+        if thread.name.startswith("jaxoffload") and thread.native_id:
+            os.sched_setaffinity(thread.native_id, {HOST_CORE})
+    return trainer
+
+
+def burst(trainer: jaxoffload.Trainer, rounds: int) -> dict[str, float]:
+    samples = []
+    for _ in range(BURST):
+        began = time.perf_counter()
+        result = trainer.step(rounds)
+        device = result.device_time + result.transfer_time
+        samples.append((time.perf_counter() - began, device, result.update_time, result.wait_time))
+    assert trainer.skipped_updates == 0  # Also lets the last update end.
+    medians = map(statistics.median, zip(*samples[2:], strict=True))
+    return dict(zip(("step", "device", "host", "wait"), medians, strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--leaves", type=int, default=128, help="of 2^20 parameters each")
+    parser.add_argument("--rounds", type=int, default=9)
+    args = parser.parse_args()
+
+    trainers = {"synchronous": start(args.leaves, None)}
+    trainers["delayed"] = start(args.leaves, jaxoffload.Delay(warmup=0))
+    idle, busy = (burst(trainers["synchronous"], work) for work in (0, 2000))
+    work = max(round(2000 * (idle["host"] - idle["device"]) / (busy["device"] - idle["device"])), 0)
+
+    runs = [{name: burst(t, work) for name, t in trainers.items()} for _ in range(args.rounds)]
+    longer = {n: [max(run[n]["device"], run[n]["host"]) for run in runs] for n in trainers}
+    print(f"{hardware()}; {args.leaves} x 2^20 parameters\n")
+    print("| Trainer | Step | Device | Host | Waiting | Step / longer phase | ... run alone |")
+    print("|---|---|---|---|---|---|---|")
+    for name in trainers:
+        times = [statistics.median(run[name][key] for run in runs) for key in runs[0][name]]
+        steps = [run[name]["step"] for run in runs]
+        # In the synchronous Trainer, neither phase slows the other down.
+        ratios = [median_ratio(steps, longer[phases]) for phases in (name, "synchronous")]
+        cells = [f"{1e3 * t:.0f} ms" for t in times] + [f"{ratio:.2f}" for ratio in ratios]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

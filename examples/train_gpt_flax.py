@@ -1,0 +1,161 @@
+"""Trains a GPT with its optimizer on the host. With no arguments, a tiny one in about a minute."""
+
+import dataclasses
+import sys
+import time
+import zlib
+from argparse import Namespace
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from tqdm import tqdm
+
+import corpus
+import flags
+import gpt
+import jaxoffload
+from corpus import Corpus, InputError, Tokenizer
+from optax_loop import OptaxLoop
+from report import Report
+
+Trainer = jaxoffload.Trainer | OptaxLoop
+
+
+def main(args: Namespace) -> None:
+    model, params, tokenizer = choose_model(args)
+    text = corpus.load(args.data, args.encoding, tokenizer, args.seq_len or model.config.context)
+
+    adamw = optax.adamw if args.mode == "optax" else jaxoffload.cpu_adamw  # The one-line change.
+    optimizer = adamw(schedule(args, model.config), b2=0.99, weight_decay=0.1, mask=gpt.decays)
+
+    options: dict[str, Any] = {"compute_dtype": args.dtype, "clip_norm": 1.0}
+    trainer: Trainer
+    if args.uses_trainer:  # The whole of ZeRO-Offload.
+        options |= {
+            "delay": jaxoffload.Delay() if args.mode == "delayed" else None,
+            "state_dtype": args.state_dtype,
+            "stream_params": args.stream_params,
+        }
+        trainer = jaxoffload.Trainer(model.loss, params, optimizer, **options)
+    else:
+        trainer = OptaxLoop(model.loss, params, optimizer, **options)
+
+    size = sum(np.prod(leaf.shape) for leaf in jax.tree.leaves(params))
+    say(
+        f"{size:,} parameters, {len(text.tokens):,} tokens, mode {args.mode}, device "
+        f"{jax.local_devices()[0].device_kind}, kernel {jaxoffload.kernel.isa()} on "
+        f"{jaxoffload.kernel.num_threads()} threads"
+    )
+    report = train(args, trainer, model, text)
+    if args.plot and jax.process_index() == 0:
+        report.plot(args.plot, f"{args.data.name if args.data else 'Python manual'}, {args.mode}")
+    if args.sample_tokens:
+        say("Sample:\n" + sample(args, trainer, model, text, tokenizer))
+    trainer.close()
+
+
+def choose_model(args: Namespace) -> tuple[gpt.GPT, Any, Tokenizer]:
+    config = gpt.PRESETS[args.preset]
+    model = gpt.GPT(dataclasses.replace(config, context=args.seq_len or config.context))
+    return model, model.init_on_host(args.seed), corpus.Bytes()
+
+
+def schedule(args: Namespace, config: gpt.Config) -> optax.Schedule:
+    peak = args.learning_rate or 0.3 / config.width
+    warmup = min(40, args.steps // 5) if args.warmup_steps is None else args.warmup_steps
+    return optax.warmup_cosine_decay_schedule(
+        peak / (warmup + 1), peak, warmup, max(args.steps, warmup + 1), peak / 10
+    )
+
+
+def train(args: Namespace, trainer: Trainer, model: gpt.GPT, text: Corpus) -> Report:
+    held_out = text.validation_batches(args.batch_size, args.eval_batches)
+    loss_fn = model.loss
+
+    def validate() -> float:
+        loss = float(np.mean([trainer.evaluate(loss_fn, batch) for batch in held_out]))
+        say(f"Validation loss after {trainer.steps} steps: {loss:.4f}")
+        return loss
+
+    # Batches depend on these and the step alone, so they are all that resuming needs.
+    data_order = {
+        "--seed": args.seed,
+        "--batch-size": args.batch_size,
+        "--seq-len": text.length,
+        "--data": zlib.crc32(text.tokens[:: len(text.tokens) // 4096 + 1].tobytes()),
+    }
+    if args.checkpoint:
+        resume(args, trainer, data_order)
+    is_first = jax.process_index() == 0
+    report = Report(args.metrics if is_first else None, resumed_at=trainer.steps)
+    if not report.records:
+        report.add(trainer.steps, val_loss=validate())
+
+    steps = range(trainer.steps + 1, args.steps + 1)
+    bar = tqdm(steps, initial=trainer.steps, total=args.steps, unit="step", disable=not is_first)
+    for step in bar:
+        start = time.perf_counter()
+        result = trainer.step(text.training_batch(args.seed, step, args.batch_size))
+        loss, seconds = float(result.loss), time.perf_counter() - start
+        tokens = args.batch_size * text.length
+        bar.set_postfix_str(f"loss {loss:.3f}, {tokens / seconds:,.0f} tokens/s", refresh=False)
+
+        is_last = step == args.steps
+        val_loss = validate() if is_last or step % args.eval_every == 0 else None
+        report.add(step, result.phases, loss=loss, val_loss=val_loss, seconds=seconds)
+        if args.checkpoint and (is_last or step % args.save_every == 0):
+            trainer.save(args.checkpoint, extra=data_order)
+    return report
+
+
+def resume(args: Namespace, trainer: Trainer, data_order: dict[str, int]) -> None:
+    args.checkpoint.mkdir(parents=True, exist_ok=True)
+    try:
+        saved = trainer.restore(args.checkpoint, extra=data_order)
+    except FileNotFoundError:
+        return
+    if changed := [flag for flag, value in data_order.items() if saved[flag] != value]:
+        raise InputError(f"{args.checkpoint} was trained with another {' and '.join(changed)}")
+    say(f"Resuming from step {trainer.steps}")
+
+
+def sample(
+    args: Namespace, trainer: Trainer, model: gpt.GPT, text: Corpus, tokenizer: Tokenizer
+) -> str:
+    """Continues the beginning of the held-out text."""
+
+    def next_token(params: Any, window: jax.Array, filled: int, seed: int) -> jax.Array:
+        logits = jax.numpy.asarray(model.apply({"params": params}, window[None]), "float32")
+        return jax.random.categorical(
+            jax.random.key(seed), logits[0, filled - 1, : tokenizer.size] / 0.8
+        )
+
+    tokens = text.tokens[text.boundary :][:8].tolist()
+    for i in range(args.sample_tokens):
+        recent = tokens[-text.length :]
+        window = np.pad(np.array(recent, np.int32), (0, text.length - len(recent)))
+        tokens.append(int(trainer.evaluate(next_token, window, len(recent), i)))
+    # Control characters would be commands to the terminal.
+    return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in tokenizer.decode(tokens))
+
+
+def say(message: str) -> None:
+    if jax.process_index() == 0:
+        tqdm.write(message.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+
+
+if __name__ == "__main__":
+    try:
+        main(flags.parse(__doc__))
+    except (
+        InputError,
+        OSError,
+        MemoryError,
+        jaxoffload.CheckpointError,
+        jaxoffload.PeerError,
+    ) as e:
+        sys.exit(f"error: {e}")
+    except KeyboardInterrupt:
+        sys.exit(130)
