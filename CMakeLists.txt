@@ -42,6 +42,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon)
 endif()
 
+add_library(pipeline STATIC cpp/cuda/driver.cc cpp/cuda/pipeline.cc)
+target_link_libraries(pipeline PUBLIC kernel ${CMAKE_DL_LIBS})
+
 if(NOT SKBUILD)
   enable_testing()
   add_subdirectory(cpp/tests)
@@ -62,5 +65,5 @@ endif()
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS cpp/python/module.cc cpp/python/arrays.cc
                     cpp/ffi/handlers.cc)
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-target_link_libraries(_native PRIVATE kernel)
+target_link_libraries(_native PRIVATE pipeline)
 install(TARGETS _native LIBRARY DESTINATION jaxoffload)

@@ -3,18 +3,30 @@
 from jaxoffload import kernel
 from jaxoffload._cluster import PeerError
 from jaxoffload.checkpoint import CheckpointError
+from jaxoffload.planner import Plan, plan
 from jaxoffload.trainer import Delay, StepResult, Trainer
-from jaxoffload.transform import cpu_adam, cpu_adamw, scale_by_cpu_adam, to_host
+from jaxoffload.transform import (
+    cpu_adagrad,
+    cpu_adam,
+    cpu_adamw,
+    cpu_lion,
+    scale_by_cpu_adam,
+    to_host,
+)
 
 __all__ = [
     "CheckpointError",
     "Delay",
     "PeerError",
+    "Plan",
     "StepResult",
     "Trainer",
+    "cpu_adagrad",
     "cpu_adam",
     "cpu_adamw",
+    "cpu_lion",
     "kernel",
+    "plan",
     "scale_by_cpu_adam",
     "to_host",
 ]

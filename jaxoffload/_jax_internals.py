@@ -49,3 +49,24 @@ def coordination_client() -> Any:
     from jax._src.distributed import global_state
 
     return global_state.client
+
+
+def lower_with_devices(primitive: Any) -> None:
+    """Lets the primitive's lowering use `custom_partitioning`, which must know the devices."""
+    from jax._src.dispatch import prim_requires_devices_during_lowering
+
+    prim_requires_devices_during_lowering.add(primitive)
+
+
+def compile_module(module: Any, devices: list[Any], flags: dict[str, Any]) -> Any:
+    """Compiles StableHLO for devices that need not exist. Lowering for them drops memory kinds."""
+    from jax._src import compiler
+    from jax._src.lib import xla_client
+
+    count = len(devices)
+    options = compiler.get_compile_options(
+        1, count, np.arange(count).reshape(1, count), env_options_overrides=dict(flags)
+    )
+    options.executable_build_options.use_spmd_partitioning = count > 1
+    options.executable_build_options.use_shardy_partitioner = True
+    return devices[0].client.compile(module, xla_client.DeviceList(tuple(devices)), options)

@@ -10,6 +10,12 @@ ROOT = Path("/")
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
+def switch(name: str) -> bool:
+    if (value := os.environ.get(name) or "0") not in ("0", "1"):
+        raise ValueError(f"{name}={value!r}: expected 0 or 1")
+    return value == "1"
+
+
 def cpu_quota() -> int | None:
     """Whole cores' worth of time that the tightest enclosing cgroup grants, if any is limited."""
     quotas = []

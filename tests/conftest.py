@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -5,6 +7,12 @@ from hypothesis import HealthCheck, settings
 from jaxoffload import _native, kernel
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# On a GPU, test processes share the card, multiply in full float32 and repeat their results.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=true")
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile(
     "seeded",

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/pipeline.h"
 #include "kernel/kernel.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -64,26 +65,50 @@ void UpdateRows(Rule rule, std::span<const float> coefficients, const Leaf& leaf
   }
 }
 
-ffi::Error UpdateOnCpu(std::string_view rule, ffi::Buffer<ffi::F32> coefficients,
+ffi::Error Failure(const std::exception& error) {
+  return ffi::Error::Internal(std::string("jaxoffload: ") + error.what());
+}
+
+ffi::Error UpdateOnCpu(std::string_view name, ffi::Buffer<ffi::F32> coefficients,
                        ffi::AnyBuffer grads, ffi::RemainingArgs moments,
                        ffi::RemainingRets results) try {
-  const Rule found = FindRule(rule);
-  const Leaf leaf = ToLeaf(found, grads, moments, results);
-  UpdateRows(found, {coefficients.typed_data(), coefficients.element_count()}, leaf,
+  const Rule rule = FindRule(name);
+  UpdateRows(rule, {coefficients.typed_data(), coefficients.element_count()},
+             ToLeaf(rule, grads, moments, results),
              [](const Step& step, const Leaf& row) { Update(step, {&row, 1}); });
   return ffi::Error::Success();
 } catch (const std::exception& error) {
-  return ffi::Error::Internal(std::string("jaxoffload: ") + error.what());
+  return Failure(error);
+}
+
+ffi::Error UpdateOnCuda(cuda::Stream stream, std::string_view name,
+                        ffi::Buffer<ffi::F32> coefficients, ffi::AnyBuffer grads,
+                        ffi::RemainingArgs moments, ffi::RemainingRets results) try {
+  static cuda::Pipeline& pipeline = *new cuda::Pipeline(cuda::LoadDriver());
+  const Rule rule = FindRule(name);
+  UpdateRows(rule, pipeline.Read(stream, coefficients.typed_data(), coefficients.element_count()),
+             ToLeaf(rule, grads, moments, results),
+             [&](const Step& step, const Leaf& row) { pipeline.Update(stream, step, row); });
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return Failure(error);
+}
+
+template <typename Binding>
+auto WithOperands(Binding binding) {
+  return std::move(binding)
+      .template Attr<std::string_view>("rule")
+      .template Arg<ffi::Buffer<ffi::F32>>()
+      .template Arg<ffi::AnyBuffer>()
+      .RemainingArgs()
+      .RemainingRets();
 }
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxoffloadCpu, UpdateOnCpu,
-                              ffi::Ffi::Bind()
-                                  .Attr<std::string_view>("rule")
-                                  .Arg<ffi::Buffer<ffi::F32>>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .RemainingArgs()
-                                  .RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxoffloadCpu, UpdateOnCpu, WithOperands(ffi::Ffi::Bind()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    JaxoffloadCuda, UpdateOnCuda,
+    WithOperands(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cuda::Stream>>()));
 
 }  // namespace jaxoffload

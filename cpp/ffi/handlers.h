@@ -10,5 +10,6 @@
 namespace jaxoffload {
 
 extern "C" XLA_FFI_Error* JaxoffloadCpu(XLA_FFI_CallFrame* frame);
+extern "C" XLA_FFI_Error* JaxoffloadCuda(XLA_FFI_CallFrame* frame);
 
 }  // namespace jaxoffload

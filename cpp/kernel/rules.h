@@ -27,9 +27,37 @@ struct Adam {
   }
 };
 
+struct Lion {
+  static constexpr char kName[] = "lion";
+  static constexpr int kMoments = 1;
+  Floats b1, one_minus_b1, b2, one_minus_b2;
+
+  Direction operator()(Floats grad, Floats* moments) const {
+    const auto along = [&](Floats mu) {
+      const Floats blend = Fma(b1, mu, one_minus_b1 * grad);
+      return blend > 0 ? Splat(1) : blend < 0 ? Splat(-1) : blend;
+    };
+    const Floats before = moments[0];
+    moments[0] = Fma(b2, before, one_minus_b2 * grad);
+    return {along(before), along(moments[0])};
+  }
+};
+
+struct Adagrad {
+  static constexpr char kName[] = "adagrad";
+  static constexpr int kMoments = 1;
+  Floats eps;
+
+  Direction operator()(Floats grad, Floats* moments) const {
+    const Floats sum = moments[0] = Fma(grad, grad, moments[0]);
+    const Floats direction = grad * (sum > 0 ? 1 / Sqrt(sum + eps) : Floats{});
+    return {direction, direction};
+  }
+};
+
 template <typename...>
 struct RuleList {};
 
-using Rules = RuleList<Adam>;
+using Rules = RuleList<Adam, Lion, Adagrad>;
 
 }  // namespace jaxoffload::JAXOFFLOAD_ISA

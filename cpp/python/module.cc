@@ -132,6 +132,7 @@ NB_MODULE(_native, module) {
   module.def("limit_threads", LimitThreads, "threads"_a, "exact"_a);
 
   module.def("cpu_handler", [] { return nb::capsule(reinterpret_cast<void*>(JaxoffloadCpu)); });
+  module.def("cuda_handler", [] { return nb::capsule(reinterpret_cast<void*>(JaxoffloadCuda)); });
 }
 
 }  // namespace jaxoffload

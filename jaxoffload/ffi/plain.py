@@ -35,7 +35,30 @@ def _adam_direction(
     return (mu_weight * mu + grad_weight * grad) / (jnp.sqrt(nu_weight * nu + eps_root) + eps)
 
 
-FORMULAS = {"adam": Formula(_adam_moments, _adam_direction)}
+def _lion_moments(coefficients: Arrays, grad: jax.Array, mu: jax.Array) -> Arrays:
+    b2, one_minus_b2 = coefficients[2:]
+    return (b2 * mu + one_minus_b2 * grad,)
+
+
+def _lion_direction(coefficients: Arrays, grad: jax.Array, mu: jax.Array) -> jax.Array:
+    b1, one_minus_b1 = coefficients[:2]
+    return jnp.sign(b1 * mu + one_minus_b1 * grad)
+
+
+def _adagrad_moments(coefficients: Arrays, grad: jax.Array, squares: jax.Array) -> Arrays:
+    return (squares + _square(grad),)
+
+
+def _adagrad_direction(coefficients: Arrays, grad: jax.Array, squares: jax.Array) -> jax.Array:
+    (eps,) = coefficients
+    return grad * jnp.where(squares > 0, jax.lax.rsqrt(squares + eps), 0)
+
+
+FORMULAS = {
+    "adam": Formula(_adam_moments, _adam_direction),
+    "lion": Formula(_lion_moments, _lion_direction, directs_from_new_moments=False),
+    "adagrad": Formula(_adagrad_moments, _adagrad_direction),
+}
 
 
 def advance(

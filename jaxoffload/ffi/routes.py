@@ -2,68 +2,81 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import mlir
 
-from jaxoffload import _native
-from jaxoffload.ffi import plain
+from jaxoffload import _machine
+from jaxoffload.ffi import calls, plain
 from jaxoffload.ffi.spaces import Space
+from jaxoffload.kernel.rules import Adam
 
-TARGET = "jaxoffload_advance"
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+KERNEL_CALLS = {"cpu": calls.on_cpu, "cuda": calls.on_cuda}
 
-jax.ffi.register_ffi_target(TARGET, _native.cpu_handler(), platform="cpu")
 
-
-def lower(ctx: mlir.LoweringRuleContext, *operands: Any, platform: str, **params: Any) -> Any:
-    moments: Sequence[Any] = ctx.avals_in[2:]
-    offloaded = any(moment.memory_space == Space.Host for moment in moments)
-    obstacle = _obstacle(platform, [*ctx.avals_in, *ctx.avals_out])
-    if obstacle and offloaded:
-        warnings.warn(
-            f"jaxoffload: {obstacle}. The moments stay in host memory, but the update runs in "
-            "plain JAX on the device, which copies them there and back every step.",
-            stacklevel=1,
-        )
-    route = plain.advance if obstacle else _on_cpu
+def lower(ctx: Any, *operands: Any, platform: str | None, **params: Any) -> Any:
+    is_offloaded = all(moment.memory_space == Space.Host for moment in ctx.avals_in[2:])
+    route: Any = plain.advance
+    # Moments that are already on an accelerator are best updated there; `update` has warned.
+    if is_offloaded or platform == "cpu":
+        others = {str(x.dtype) for x in ctx.avals_in if x.dtype not in KERNEL_DTYPES}
+        reason = f"the C++ kernel does not take {min(others)}" if others else obstacle(platform)
+        if reason is None:
+            route = KERNEL_CALLS[str(platform)]
+        elif is_offloaded:
+            warnings.warn(
+                f"jaxoffload: {reason}. The moments stay in host memory, but the update runs in "
+                "plain JAX on the device, which copies them there and back every step.",
+                stacklevel=1,
+            )
     return mlir.lower_fun(functools.partial(route, **params))(ctx, *operands)
 
 
-def _obstacle(platform: str, types: Sequence[Any]) -> str | None:
-    for aval in types:
-        if aval.dtype not in KERNEL_DTYPES:
-            return f"the C++ kernel does not take {aval.dtype}"
-    return None if platform == "cpu" else "the C++ kernel has no handler for this platform"
+def obstacle(platform: str | None) -> str | None:
+    """Why the kernel cannot be used on `platform`, if it cannot."""
+    if _machine.switch("JAXOFFLOAD_PLAIN"):
+        return "JAXOFFLOAD_PLAIN=1 is set"
+    if platform not in KERNEL_CALLS:
+        return "the C++ kernel has no handler for this platform"
+    if platform == "cuda" and jax.__version_info__ < (0, 11):
+        return "on a GPU the C++ kernel needs jax 0.11 or newer"
+    return _cuda_failure() if platform == "cuda" else None
 
 
-def _on_cpu(
-    coefficients: jax.Array, grad: jax.Array, *moments: jax.Array, rule: str, dtype: jnp.dtype
-) -> list[jax.Array]:
-    formula = plain.FORMULAS[rule]
-    if formula.directs_from_new_moments and all(m.dtype == jnp.float32 for m in moments):
-        # XLA fuses this last division into whatever applies the update. Writing it out would take
-        # a model-sized temporary, which the CPU backend maps and faults in afresh on every step.
-        advanced = _call_kernel(coefficients, grad, moments, rule)
-        direction = formula.direction(*plain.widen(coefficients, grad, *advanced))
-        return [direction.astype(dtype), *advanced]
-    *advanced, direction = _call_kernel(coefficients, grad, moments, rule, dtype)
-    return [direction, *advanced]
+@functools.cache
+def _cuda_failure() -> str | None:
+    """XLA tolerates host operands but does not promise to, so each GPU gets a trial."""
+    try:
+        calls.register_for_cuda()
+        with ThreadPoolExecutor(1) as thread:  # Away from the trace that is being lowered.
+            list(thread.map(self_test, _gpus()))
+    except Exception as error:  # Whatever went wrong, the plain form still works.
+        return f"the C++ kernel failed its self-test on this GPU ({error})"
+    return None
 
 
-def _call_kernel(
-    coefficients: jax.Array,
-    grad: jax.Array,
-    moments: Sequence[jax.Array],
-    rule: str,
-    direction_dtype: jnp.dtype | None = None,
-) -> list[jax.Array]:
-    results = list(map(jax.typeof, moments))
-    if direction_dtype is not None:
-        results.append(jax.typeof(grad).update(dtype=direction_dtype))
-    aliases = {2 + i: i for i in range(len(moments))}
-    call = jax.ffi.ffi_call(TARGET, results, input_output_aliases=aliases)
-    return list(call(coefficients, grad, *moments, rule=rule))
+def _gpus() -> list[Any]:
+    return [device for device in jax.local_devices() if device.platform == "gpu"]
+
+
+def self_test(device: Any) -> None:
+    """Raises unless a small update by the kernel agrees with plain JAX."""
+    with jax.set_mesh(None):
+        rng = np.random.default_rng(0)
+        grad, *moments = rng.uniform(0.1, 1, (3, 7, 111)).astype(np.float32)
+        coefficients = np.array(Adam(0.9, 0.99, 1e-8).coefficients(3), np.float32)
+        options = {"rule": Adam.name, "dtype": jnp.dtype(jnp.float32)}
+        on_device = jax.device_put((coefficients, grad, *moments), device)
+        want = jax.jit(functools.partial(plain.advance, **options))(*on_device)
+
+        call = KERNEL_CALLS["cpu" if device.platform == "cpu" else "cuda"]
+        pinned = jax.device_put(moments, on_device[1].sharding.with_memory_kind("pinned_host"))
+        step = jax.jit(functools.partial(call, **options), donate_argnums=(2, 3))
+        for got, expected in zip(step(*on_device[:2], *pinned), want, strict=True):
+            if not np.allclose(np.asarray(got), np.asarray(expected), rtol=1e-5, atol=0):
+                raise RuntimeError("its result differs from plain JAX's")

@@ -38,3 +38,28 @@ class Adam:
             mu_weight, grad_weight = 1 / (1 - b1**step), 0.0
         nu_weight = 1 / (1 - b2**step)
         return b1, 1 - b1, b2, 1 - b2, mu_weight, grad_weight, nu_weight, self.eps_root, self.eps
+
+
+@dataclass(frozen=True)
+class Lion:
+    name: ClassVar[str] = "lion"
+    moments: ClassVar[tuple[str, ...]] = ("mu",)
+    initial_moment: ClassVar[float] = 0.0
+
+    b1: Any
+    b2: Any
+
+    def coefficients(self, step: Any) -> tuple[Any, ...]:
+        return self.b1, 1 - self.b1, self.b2, 1 - self.b2
+
+
+@dataclass(frozen=True)
+class Adagrad:
+    name: ClassVar[str] = "adagrad"
+    moments: ClassVar[tuple[str, ...]] = ("sum_of_squares",)
+
+    initial_moment: Any
+    eps: Any
+
+    def coefficients(self, step: Any) -> tuple[Any, ...]:
+        return (self.eps,)

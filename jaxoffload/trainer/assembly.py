@@ -44,6 +44,8 @@ def assemble(
 ) -> Parts:
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
+    if isinstance(options.mesh, jax.sharding.AbstractMesh):
+        raise TypeError("mesh must have devices; an AbstractMesh is for jaxoffload.plan")
     model = Model(params, options)
     values = model.values(params)
     types = optimizers.state_types(optimizer, model, options.state_dtype)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxoffload.trainer import sharding, trees
 from jaxoffload.trainer.options import Options
@@ -65,8 +66,9 @@ class Model:
         return self.trained + self.frozen
 
     @property
-    def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+    def platform(self) -> str | None:
+        """None for a mesh that is only planned for."""
+        return self.mesh.devices.flat[0].platform if isinstance(self.mesh, Mesh) else None
 
     def tree(self, arrays: Iterable[Any]) -> Any:
         """The user's tree, from values in the order of `self.arrays`."""

@@ -45,7 +45,7 @@ class Options:
     transfer: str = "pinned"
     stream_params: bool = False
     state_dtype: Any = None
-    mesh: jax.sharding.Mesh | None = None
+    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh | None = None
     param_specs: Any = None
 
     def __post_init__(self) -> None:

@@ -63,7 +63,10 @@ class Program:
 
     def scope(self) -> Any:
         """Lets the user's code name the mesh's axes."""
-        return jax.set_mesh(self.model.mesh if self.options.mesh is not None else None)
+        mesh = self.model.mesh if self.options.mesh is not None else None
+        if isinstance(mesh, jax.sharding.AbstractMesh):
+            return jax.sharding.use_abstract_mesh(mesh)
+        return jax.set_mesh(mesh)
 
     def evaluator(self, fn: Callable) -> Callable:
         try:

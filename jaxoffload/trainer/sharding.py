@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxoffload.trainer import trees
 from jaxoffload.transfer.layout import axes_by_dimension
@@ -15,15 +15,18 @@ from jaxoffload.transform.placement import default_device
 DATA_AXIS = "data"
 
 
-def working_mesh(mesh: Mesh | None) -> Mesh:
+def working_mesh(mesh: Mesh | AbstractMesh | None) -> Any:
     """With automatic axes, whatever the user's were: models need no sharding annotations then."""
     if mesh is None:
         return Mesh(np.array([default_device()]), (DATA_AXIS,))
-    if not isinstance(mesh, Mesh):
+    if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
     if DATA_AXIS not in mesh.axis_names:
         raise ValueError(f"mesh needs an axis named {DATA_AXIS!r}, but has {mesh.axis_names}")
-    return Mesh(mesh.devices, mesh.axis_names)
+    automatic = (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
+    if isinstance(mesh, AbstractMesh):
+        return AbstractMesh(mesh.axis_sizes, mesh.axis_names, automatic)
+    return Mesh(mesh.devices, mesh.axis_names, automatic)
 
 
 def leaf_specs(params: Any, param_specs: Any, mesh: Mesh) -> list[PartitionSpec]:

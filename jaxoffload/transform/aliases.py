@@ -98,3 +98,28 @@ def cpu_adamw(
     scale = scale_by_cpu_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
     rule = rules.Adam(b1, b2, eps, eps_root, nesterov)
     return _optimizer(scale, rule, learning_rate, weight_decay, mask)
+
+
+def cpu_lion(
+    learning_rate: optax.ScalarOrSchedule = 1e-4,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.99,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-3,
+    mask: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.lion` (Chen et al., 2023), with its moment kept and updated on the host."""
+    rule = rules.Lion(b1, b2)
+    scale = scale_by_rule(rule, optax.scale_by_lion(b1, b2, mu_dtype))
+    return _optimizer(scale, rule, learning_rate, weight_decay, mask)
+
+
+def cpu_adagrad(
+    learning_rate: optax.ScalarOrSchedule = 1e-2,
+    initial_accumulator_value: ArrayLike = 0.1,
+    eps: ArrayLike = 1e-7,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.adagrad` (Duchi et al., 2011), with its sums kept and updated on the host."""
+    rule = rules.Adagrad(initial_accumulator_value, eps)
+    scale = scale_by_rule(rule, optax.scale_by_rss(initial_accumulator_value, eps))
+    return _optimizer(scale, rule, learning_rate)

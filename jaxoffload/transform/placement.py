@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,23 +9,20 @@ import jax
 import numpy as np
 import optax
 
-from jaxoffload import _jax_internals
+from jaxoffload import _jax_internals, _machine
 from jaxoffload.ffi.spaces import Space, to_space
 
 PINNED = "pinned_host"
-STATES_WITH_MOMENTS = (optax.ScaleByAdamState,)
+STATES_WITH_MOMENTS = (optax.ScaleByAdamState, optax.ScaleByLionState, optax.ScaleByRssState)
 
 _already_on_host = contextvars.ContextVar("already_on_host", default=False)
 
 
 def offloads(platform: str | None = None) -> bool:
     """Whether moments belong in pinned memory on `platform`, by default that of new arrays."""
-    forced = os.environ.get("JAXOFFLOAD_PINNED") or "0"
-    if forced not in ("0", "1"):
-        raise ValueError(f"JAXOFFLOAD_PINNED={forced!r}: expected 0 or 1")
     if _already_on_host.get():
         return False
-    return forced == "1" or (platform or default_device().platform) != "cpu"
+    return _machine.switch("JAXOFFLOAD_PINNED") or (platform or default_device().platform) != "cpu"
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""The check for whoever has a GPU: `python -m benchmarks.gpu`."""

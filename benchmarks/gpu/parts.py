@@ -1,0 +1,171 @@
+"""The parts of the check. Each runs in a process of its own and returns what it found."""
+
+import json
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxoffload
+from benchmarks import timing
+from benchmarks.gpu.link import transfers
+from benchmarks.gpu.workload import CLIP_NORM, TRAINER_OPTIONS, Workload
+from jaxoffload.ffi import routes
+from jaxoffload.planner import compiler, gpus
+
+Findings = dict[str, Any]
+WARM_UP_STEPS, TIMED_STEPS = 3, 6
+TOLERANCE = 1e-5
+
+
+def machine(_: Workload) -> Findings:
+    device = jax.devices()[0]
+    return {
+        "device": device.device_kind,
+        "platform": device.platform,
+        "device_bytes": (device.memory_stats() or {}).get("bytes_limit"),
+        "host": timing.hardware(),
+        "jax": jax.__version__,
+    }
+
+
+def parity(_: Workload) -> Findings:
+    """The largest difference from Optax in any weight after five steps, for each route."""
+    jax.config.update("jax_default_matmul_precision", "highest")
+    rng = np.random.default_rng(0)
+    start = {"layers": rng.normal(0, 0.03, (3, 1024, 1024)), "head": rng.normal(0, 0.1, (1024, 5))}
+    start = jax.tree.map(np.float32, start)
+    batches = rng.normal(size=(5, 16, 1024)).astype(np.float32)
+    settings = {"learning_rate": 1e-2, "eps": 1e-3, "weight_decay": 0.1}
+
+    def loss(params: Any, x: jax.Array) -> jax.Array:
+        x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["layers"])
+        return jnp.mean((x @ params["head"] - 1) ** 2)
+
+    def loop(optimizer: Any, lag: int = 0) -> Any:
+        optimizer = optax.chain(optax.clip_by_global_norm(CLIP_NORM), optimizer)
+        update = jax.jit(optimizer.update, donate_argnums=1)
+        history, state = [start], optimizer.init(start)
+        for n, batch in enumerate(batches):
+            grads = jax.jit(jax.grad(loss))(history[max(n - lag, 0)], batch)
+            updates, state = update(grads, state, history[-1])
+            history.append(optax.apply_updates(history[-1], updates))
+        return history[-1]
+
+    def train(adamw: Any = jaxoffload.cpu_adamw, **options: Any) -> Any:
+        options |= {"compute_dtype": "float32", "clip_norm": CLIP_NORM}
+        with jaxoffload.Trainer(loss, start, adamw(**settings), **options) as trainer:
+            if trainer.transfer != options.get("transfer", "pinned"):
+                raise RuntimeError("pinning failed")
+            for batch in batches:
+                trainer.step(batch)
+        return trainer.params
+
+    if obstacle := routes.obstacle("cpu" if jax.default_backend() == "cpu" else "cuda"):
+        raise RuntimeError(obstacle)
+    prompt, late = (loop(optax.adamw(**settings), lag) for lag in (0, 1))
+    delay = jaxoffload.Delay(warmup=0, lookahead=False)
+    pairs = {
+        "dropin": (loop(jaxoffload.cpu_adamw(**settings)), prompt),
+        "pinned": (train(), prompt),
+        "callback": (train(transfer="callback"), prompt),
+        "unfused": (train(optax.adamw), prompt),
+        "delayed": (train(delay=delay), late),
+        "streamed": (train(delay=delay, stream_params=True), late),
+    }
+    errors = {
+        name: float(np.max([np.abs(got[key] - want[key]).max() for key in start]))
+        for name, (got, want) in pairs.items()
+    }
+    if not all(error <= TOLERANCE for error in errors.values()):
+        raise RuntimeError(f"differences above {TOLERANCE}: {errors}")
+    return errors
+
+
+def planned(workload: Workload, route: str) -> Findings:
+    if problem := compiler.missing():
+        return {"skipped": problem}
+    kind = jax.devices()[0].device_kind.lower().replace(" ", "")
+    plan = jaxoffload.plan(
+        workload.model.loss,
+        workload.model.shapes(),
+        jaxoffload.cpu_adamw(),
+        workload.batch(),
+        gpu=next((name for name in gpus.GPUS if name in kind), "h100"),
+        quiet=True,
+        clip_norm=CLIP_NORM,
+        **TRAINER_OPTIONS[route],
+    )
+    return {"device_bytes": plan.device_bytes, "host_bytes": plan.host_bytes}
+
+
+def gradient_alone(workload: Workload) -> Findings:
+    """Forward and backward with nothing offloaded and nothing updated: the floor of a step."""
+    params = jax.tree.map(lambda x: jnp.asarray(np.asarray(x), jnp.bfloat16), workload.params())
+    gradient, batch = jax.jit(jax.value_and_grad(workload.model.loss)), workload.batch()
+    return _measure(workload, lambda: jax.block_until_ready(gradient(params, batch))[0])
+
+
+def training(workload: Workload, route: str) -> Findings:
+    trainer, batch, results = workload.start(route), workload.batch(), []
+
+    def step() -> jax.Array:
+        results.append(trainer.step(batch))
+        if route not in TRAINER_OPTIONS:
+            jax.block_until_ready(trainer.params)
+        return results[-1].loss
+
+    findings = _measure(workload, step)
+    if not findings["last_loss"] < findings["first_loss"]:
+        raise RuntimeError(f"the loss did not fall: {findings}")
+    for phase in ("device", "transfer", "update", "wait") if route in TRAINER_OPTIONS else ():
+        times = [getattr(result, f"{phase}_time") for result in results[WARM_UP_STEPS:]]
+        findings[f"{phase}_seconds"] = statistics.median(times)
+    return findings
+
+
+def capped(workload: Workload, route: str) -> Findings:
+    """Whether a step fits the memory that this process has been given."""
+    try:
+        trainer = workload.start(route)
+        loss = [float(trainer.step(workload.batch()).loss) for _ in range(2)][-1]
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return {"trains": False, "cap_bytes": machine(workload)["device_bytes"]}
+    return {"trains": True, "cap_bytes": machine(workload)["device_bytes"], "loss": loss}
+
+
+def _measure(workload: Workload, step: Callable[[], jax.Array]) -> Findings:
+    losses, times = [], []
+    for _ in range(WARM_UP_STEPS + TIMED_STEPS):
+        start = time.perf_counter()
+        losses.append(float(step()))
+        times.append(time.perf_counter() - start)
+    seconds = statistics.median(times[WARM_UP_STEPS:])
+    memory = jax.devices()[0].memory_stats() or {}
+    return {
+        "step_seconds": seconds,
+        "tokens_per_second": workload.tokens / seconds,
+        "tflops": workload.flops / seconds / 1e12,
+        "peak_device_bytes": memory.get("peak_bytes_in_use"),
+        "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "first_loss": losses[0],
+        "last_loss": losses[-1],
+    }
+
+
+PARTS: list[Any] = [machine, parity, planned, capped, transfers, gradient_alone, training]
+
+if __name__ == "__main__":
+    output, preset, batch_size, name, *arguments = sys.argv[1:]
+    part = {part.__name__: part for part in PARTS}[name]
+    Path(output).write_text(json.dumps(part(Workload(preset, int(batch_size)), *arguments)))

@@ -1,0 +1,31 @@
+// A stand-in for the CUDA driver that is as unkind as the real one may be: its streams run late, on
+// threads of their own, and the CPU faults if it touches device memory.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "cuda/driver.h"
+
+namespace jaxoffload::testing::device {
+
+cuda::Driver Driver();
+
+cuda::Stream NewStream(int gpu);
+void* Allocate(size_t bytes);
+
+// The memory behind a device pointer, or the pointer itself if it is the host's.
+char* Backing(void* pointer);
+
+void Enqueue(cuda::Stream stream, std::function<void()> work);
+bool IsIdle();
+bool HasCurrentContext();
+
+// Makes the driver call after the next `calls` fail. Returns whether a failure was still to come.
+bool FailAfter(int calls);
+
+// The copies queued since the last time: 'd' for down, 'u' for up.
+std::string TakeCopyLog();
+
+}  // namespace jaxoffload::testing::device

@@ -1,0 +1,68 @@
+"""The GPUs that can be planned for, by their makers' nominal figures."""
+
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory_gib: int
+    capability: tuple[int, int]
+    cores: int  # Streaming multiprocessors.
+    clock_ghz: float
+    bandwidth_gb: int
+    l2_mib: int
+    shared_kib: int  # For each core.
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_gib << 30
+
+    def target_config(self) -> str:
+        """XLA's description of the device, as a text protocol buffer."""
+        major, minor = self.capability
+        device = {
+            "core_count": self.cores,
+            "fpus_per_core": 64 if self.capability == (8, 0) else 128,
+            "clock_rate_ghz": self.clock_ghz,
+            "device_memory_size": self.memory_bytes,
+            "memory_bandwidth": self.bandwidth_gb * 10**9,
+            "l2_cache_size": self.l2_mib << 20,
+            "threads_per_warp": 32,
+            "threads_per_block_limit": 1024,
+            "threads_per_core_limit": 2048 if self.shared_kib > 100 else 1536,
+            "thread_dim_limit_x": 1024,
+            "thread_dim_limit_y": 1024,
+            "thread_dim_limit_z": 64,
+            "block_dim_limit_x": 2**31 - 1,
+            "block_dim_limit_y": 65535,
+            "block_dim_limit_z": 65535,
+            "shared_memory_per_block": 48 << 10,
+            "shared_memory_per_block_optin": (self.shared_kib - 1) << 10,
+            "shared_memory_per_core": self.shared_kib << 10,
+            "registers_per_core_limit": 65536,
+            "registers_per_block_limit": 65536,
+        }
+        fields = " ".join(f"{key}: {value}" for key, value in device.items())
+        return (
+            f"gpu_device_info {{ cuda_compute_capability {{ major: {major} minor: {minor} }} "
+            f'{fields} }} platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }} '
+            f'device_description_str: "{self.name}"'
+        )
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in [
+        Gpu("h100", 80, (9, 0), 132, 1.98, 3352, 50, 228),
+        Gpu("a100", 80, (8, 0), 108, 1.41, 2039, 40, 164),
+        Gpu("a100-40gb", 40, (8, 0), 108, 1.41, 1555, 40, 164),
+        Gpu("rtx4090", 24, (8, 9), 128, 2.52, 1008, 72, 100),
+        Gpu("rtx5090", 32, (12, 0), 170, 2.41, 1792, 96, 100),
+    ]
+}
+
+
+def find(name: str) -> Gpu:
+    if (gpu := GPUS.get(str(name).lower())) is None:
+        raise ValueError(f"gpu must be one of {', '.join(GPUS)}, not {name!r}")
+    return gpu

@@ -1,0 +1,82 @@
+"""What a plan found, and what to do about it."""
+
+import math
+from dataclasses import dataclass
+
+from jaxoffload._machine import format_bytes
+from jaxoffload.planner.gpus import Gpu
+from jaxoffload.transfer.pinned import DEFAULT_POOL_GIB, POOL_SETTING
+
+DEFAULT_FRACTION = 0.75  # Of a GPU's memory, that JAX takes unless told otherwise.
+LARGEST_FRACTION = 0.95  # The driver and its libraries need the rest.
+FRACTION_SETTING = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    device_bytes: int  # On each GPU.
+    host_bytes: int  # On all hosts together.
+    pinned_bytes: int  # Part of `host_bytes`.
+    hlo: str  # The scheduled step. Buffers in host memory carry S(5).
+    gpu: Gpu
+    devices: int
+    parameters: int  # That train.
+    resident_weight_bytes: int  # Part of `device_bytes`.
+    bytes_down: int  # Over each GPU's link, in one call of `step`.
+    bytes_up: int
+    bytes_without_offload: int  # The same working memory, with all the state on the GPU.
+    late_gradients: tuple[str, ...]  # Leaves whose gradient cannot leave layer by layer.
+
+    @property
+    def fits(self) -> bool:
+        """Whether the step fits the GPU, if JAX is allowed all that it can take."""
+        return self.device_bytes <= LARGEST_FRACTION * self.gpu.memory_bytes
+
+    def __repr__(self) -> str:
+        rows = [
+            ("Device memory, each GPU", self.device_bytes, "compiled"),
+            ("  of which weights", self.resident_weight_bytes, ""),
+            ("  without offload", self.bytes_without_offload, "modelled"),
+            ("Host memory, in all", self.host_bytes, "counted"),
+            ("  of which pinned", self.pinned_bytes, ""),
+            ("PCIe down, each GPU and step", self.bytes_down, "compiled"),
+            ("PCIe up, each GPU and step", self.bytes_up, "counted"),
+        ]
+        title = f"{self.parameters:,} trained parameters on {self.devices} x {self.gpu.name}"
+        table = [f"{name:<30}{format_bytes(size):>14}  {how}".rstrip() for name, size, how in rows]
+        return "\n".join([f"{title} ({self.gpu.memory_gib} GiB)", *table, "", *self._advice()])
+
+    def _advice(self) -> list[str]:
+        fraction = self.device_bytes / self.gpu.memory_bytes
+        if fraction <= DEFAULT_FRACTION:
+            advice = [
+                f"It fits within the {DEFAULT_FRACTION:.0%} of the GPU that JAX takes by default."
+            ]
+        elif self.fits:
+            advice = [
+                f"It fits, but not in the {DEFAULT_FRACTION:.0%} of the GPU that JAX takes by default: "
+                f"set {FRACTION_SETTING}={LARGEST_FRACTION}."
+            ]
+        else:
+            advice = [f"It does not fit, even with {FRACTION_SETTING}={LARGEST_FRACTION}."]
+            if weights := self.resident_weight_bytes:
+                advice.append(
+                    f"- stream_params=True takes up to {format_bytes(weights)} of weights off the "
+                    "GPU; param_specs splits them among several."
+                )
+            advice.append(
+                f"- A smaller batch with accumulate, or jax.checkpoint on each layer, shrinks the "
+                f"{format_bytes(self.device_bytes - weights)} of working memory."
+            )
+
+        if self.pinned_bytes > DEFAULT_POOL_GIB << 30:
+            # The pool grows by powers of two.
+            limit = 2 ** math.ceil(math.log2(self.pinned_bytes / 2**30))
+            shared = ", or its share of that in each process" * (self.devices > 1)
+            advice.append(
+                f"JAX pins at most {DEFAULT_POOL_GIB} GiB by default: set {POOL_SETTING}={limit}{shared}."
+            )
+        if self.late_gradients:
+            advice.append("These gradients are built up whole on the GPU before they can leave:")
+            advice += [f"  params{name}" for name in self.late_gradients]
+        return advice
