@@ -3,11 +3,13 @@
 import argparse
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from gpt import PRESETS
+from jaxoffload.planner.gpus import GPUS
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,7 +21,8 @@ def parse(description: str | None) -> argparse.Namespace:
     parser = Parser(description=description)
 
     add = parser.add_argument_group("model and data").add_argument
-    add("--preset", choices=PRESETS, default="tiny")
+    add("--preset", choices=PRESETS, help="a new model of this size; by default, tiny")
+    add("--init-from", metavar="NAME", help="a GPT-2 on the Hugging Face hub, or its folder")
     add("--data", type=Path, metavar="FILE", help="text; by default, Python's reference manual")
     add("--encoding", help="of --data; by default, detected")
     add("--seq-len", type=at_least(1), help="by default, the model's context")
@@ -41,8 +44,17 @@ def parse(description: str | None) -> argparse.Namespace:
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--state-dtype", choices=["bfloat16", "float32"], help="of the Trainer's moments")
     add("--stream-params", action="store_true", help="keep the weights on the host too")
+    add("--plan", nargs="?", const="h100", choices=GPUS, help="only say what this GPU would need")
+
+    add = parser.add_argument_group("several devices").add_argument
+    add("--mesh", type=mesh_shape, metavar="DATA[xMODEL]", help="ways to split batch and weights")
+    add("--distributed", action="store_true", help="join the job that Slurm or MPI started")
+    add("--coordinator", metavar="HOST:PORT", help="join a job started by hand, at process 0")
+    add("--num-processes", type=at_least(1), metavar="COUNT")
+    add("--process-id", type=at_least(0), metavar="INDEX")
 
     add = parser.add_argument_group("results").add_argument
+    add("--export", type=Path, metavar="DIR", help="the trained model, for transformers")
     add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
     add("--save-every", type=at_least(1), default=500, metavar="STEPS")
     add("--eval-every", type=at_least(1), default=250, metavar="STEPS")
@@ -53,17 +65,38 @@ def parse(description: str | None) -> argparse.Namespace:
 
     args = parser.parse_args()
     args.uses_trainer = args.mode in ("offload", "delayed")
+    args.distributed |= args.coordinator is not None
+    if problem := find_conflict(args):
+        parser.error(problem)
+    return args
+
+
+def find_conflict(args: argparse.Namespace) -> str | None:
     trainer_only = {
         "--dtype float16": args.dtype == "float16",
         "--state-dtype": args.state_dtype,
         "--stream-params": args.stream_params,
+        "--plan": args.plan,
+        "--mesh": args.mesh,
+        "--distributed or --coordinator": args.distributed,
     }
     for flag, given in trainer_only.items():
         if given and not args.uses_trainer:
-            parser.error(f"{flag} needs --mode offload or delayed")
+            return f"{flag} needs --mode offload or delayed"
+    if args.preset and args.init_from:
+        return "--preset and --init-from each choose the model; give one of them"
+    if (
+        len({value is None for value in (args.coordinator, args.num_processes, args.process_id)})
+        > 1
+    ):
+        return "--coordinator, --num-processes and --process-id go together"
+    if args.coordinator and args.process_id >= args.num_processes:
+        return "--process-id must be below --num-processes"
     if args.data and args.metrics and args.data.resolve() == args.metrics.resolve():
-        parser.error("--metrics would overwrite --data")
-    return args
+        return "--metrics would overwrite --data"
+    if args.export and args.init_from and args.export.resolve() == Path(args.init_from).resolve():
+        return "--export would overwrite --init-from"
+    return None
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -79,6 +112,12 @@ def rate(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be positive, not {text}")
     return float(text)
+
+
+def mesh_shape(text: str) -> dict[str, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)(?:x([1-9]\d*))?", text)):
+        raise argparse.ArgumentTypeError(f"must look like 8 or 2x4, not {text}")
+    return {"data": int(match[1]), "model": int(match[2] or 1)}
 
 
 def output_file(text: str) -> Path:

@@ -139,3 +139,17 @@ class GPT(nn.Module):
 def decays(params: Any) -> Any:
     """Weight decay is for matrices, not for biases and norms."""
     return jax.tree.map_with_path(lambda path, _: path[-1].key not in ("scale", "bias"), params)
+
+
+def tensor_parallel(params: Any) -> Any:
+    """Megatron's layout: each pair of matrices splits its inner dimension over the axis "model"."""
+
+    def spec(path: Any, leaf: Any) -> jax.P:
+        names = {entry.key for entry in path}
+        if names & {"qkv", "mlp_in"}:
+            return jax.P(*[None] * (len(leaf.shape) - 1), "model")
+        if names & {"kernel", "embedding"}:
+            return jax.P(*[None] * (len(leaf.shape) - 2), "model")
+        return jax.P()
+
+    return jax.tree.map_with_path(spec, params)

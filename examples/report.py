@@ -27,8 +27,8 @@ class Report:
         metrics.write_text("".join(json.dumps(record) + "\n" for record in self.records))
 
     def add(self, step: int, phases: Sequence[Any] = (), **values: float | None) -> None:
-        record = {"step": step}
-        record |= {k: v for k, v in values.items() if v is not None and math.isfinite(v)}  # type: ignore[misc]
+        record: dict[str, float] = {"step": step}
+        record |= {k: v for k, v in values.items() if v is not None and math.isfinite(v)}
         self.records.append(record)
         if "val_loss" not in record:  # Evaluating waits for the host, which hides the overlap.
             self.timeline.append(phases)

@@ -1,6 +1,7 @@
 """Trains a GPT with its optimizer on the host. With no arguments, a tiny one in about a minute."""
 
 import dataclasses
+import math
 import sys
 import time
 import zlib
@@ -16,39 +17,69 @@ import corpus
 import flags
 import gpt
 import jaxoffload
+import pretrained
 from corpus import Corpus, InputError, Tokenizer
 from optax_loop import OptaxLoop
 from report import Report
 
 Trainer = jaxoffload.Trainer | OptaxLoop
+HEARTBEAT_SECONDS = 30  # How soon the others stop when a process dies.
+EXPECTED_ERRORS = (
+    InputError,
+    OSError,
+    MemoryError,
+    ImportError,
+    jaxoffload.CheckpointError,
+    jaxoffload.PeerError,
+)
 
 
 def main(args: Namespace) -> None:
+    if args.distributed:
+        jax.distributed.initialize(
+            args.coordinator,
+            args.num_processes,
+            args.process_id,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+            shutdown_timeout_seconds=HEARTBEAT_SECONDS,
+        )
     model, params, tokenizer = choose_model(args)
-    text = corpus.load(args.data, args.encoding, tokenizer, args.seq_len or model.config.context)
+    length = args.seq_len or model.config.context
 
     adamw = optax.adamw if args.mode == "optax" else jaxoffload.cpu_adamw  # The one-line change.
     optimizer = adamw(schedule(args, model.config), b2=0.99, weight_decay=0.1, mask=gpt.decays)
 
     options: dict[str, Any] = {"compute_dtype": args.dtype, "clip_norm": 1.0}
-    trainer: Trainer
     if args.uses_trainer:  # The whole of ZeRO-Offload.
         options |= {
             "delay": jaxoffload.Delay() if args.mode == "delayed" else None,
             "state_dtype": args.state_dtype,
             "stream_params": args.stream_params,
+            "mesh": choose_mesh(args),
+            "param_specs": gpt.tensor_parallel(params) if args.mesh else None,
         }
-        trainer = jaxoffload.Trainer(model.loss, params, optimizer, **options)
-    else:
-        trainer = OptaxLoop(model.loss, params, optimizer, **options)
+    if args.plan:
+        batch = jax.ShapeDtypeStruct((args.batch_size, length + 1), np.int32)
+        jaxoffload.plan(model.loss, params, optimizer, batch, gpu=args.plan, **options)
+        return
 
+    text = corpus.load(args.data, args.encoding, tokenizer, length)
+    if args.export:
+        pretrained.require_exportable(args.export)
+    build = jaxoffload.Trainer if args.uses_trainer else OptaxLoop
+    trainer = build(model.loss, params, optimizer, **options)
     size = sum(np.prod(leaf.shape) for leaf in jax.tree.leaves(params))
     say(
         f"{size:,} parameters, {len(text.tokens):,} tokens, mode {args.mode}, device "
         f"{jax.local_devices()[0].device_kind}, kernel {jaxoffload.kernel.isa()} on "
         f"{jaxoffload.kernel.num_threads()} threads"
     )
+
     report = train(args, trainer, model, text)
+    if args.export:
+        trained = trainer.params  # Every process takes part.
+        if jax.process_index() == 0:
+            pretrained.export(args.export, model.config, trained, tokenizer)
     if args.plot and jax.process_index() == 0:
         report.plot(args.plot, f"{args.data.name if args.data else 'Python manual'}, {args.mode}")
     if args.sample_tokens:
@@ -57,16 +88,35 @@ def main(args: Namespace) -> None:
 
 
 def choose_model(args: Namespace) -> tuple[gpt.GPT, Any, Tokenizer]:
-    config = gpt.PRESETS[args.preset]
+    if args.init_from:
+        model, params, tokenizer = pretrained.load(args.init_from)
+        if (args.seq_len or 0) > model.config.context:
+            raise InputError(
+                f"{args.init_from} takes a --seq-len of {model.config.context} at most"
+            )
+        return model, params, tokenizer
+    config = gpt.PRESETS[args.preset or "tiny"]
     model = gpt.GPT(dataclasses.replace(config, context=args.seq_len or config.context))
     return model, model.init_on_host(args.seed), corpus.Bytes()
 
 
+def choose_mesh(args: Namespace) -> Any:
+    if args.plan or not (args.mesh or args.distributed):
+        return args.mesh  # A plan needs only its shape.
+    shape = args.mesh or {"data": jax.device_count()}
+    if (wanted := math.prod(shape.values())) != jax.device_count():
+        raise InputError(f"--mesh has {wanted} devices, but JAX sees {jax.device_count()}")
+    return jax.sharding.Mesh(np.reshape(jax.devices(), tuple(shape.values())), tuple(shape))
+
+
 def schedule(args: Namespace, config: gpt.Config) -> optax.Schedule:
-    peak = args.learning_rate or 0.3 / config.width
-    warmup = min(40, args.steps // 5) if args.warmup_steps is None else args.warmup_steps
+    """A new model's rate falls to a tenth. Fine-tuning keeps a small one."""
+    peak = args.learning_rate or (5e-5 if args.init_from else 0.3 / config.width)
+    warmup = min(40, args.steps // (10 if args.init_from else 5))
+    warmup = warmup if args.warmup_steps is None else args.warmup_steps
+    end = peak if args.init_from else peak / 10
     return optax.warmup_cosine_decay_schedule(
-        peak / (warmup + 1), peak, warmup, max(args.steps, warmup + 1), peak / 10
+        peak / (warmup + 1), peak, warmup, max(args.steps, warmup + 1), end
     )
 
 
@@ -149,13 +199,7 @@ def say(message: str) -> None:
 if __name__ == "__main__":
     try:
         main(flags.parse(__doc__))
-    except (
-        InputError,
-        OSError,
-        MemoryError,
-        jaxoffload.CheckpointError,
-        jaxoffload.PeerError,
-    ) as e:
-        sys.exit(f"error: {e}")
+    except EXPECTED_ERRORS as error:
+        sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

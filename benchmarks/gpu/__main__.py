@@ -65,7 +65,11 @@ def compare(report: dict[str, Any]) -> dict[str, float]:
         if measured and (planned := report.get(f"planned {route}", {}).get("device_bytes")):
             ratios[f"{route}: peak over plan"] = measured / planned
     floor, delayed = (report.get(part, {}) for part in ("gradient_alone", "training delayed"))
-    if "step_seconds" in floor and "step_seconds" in delayed and "up" in report.get("transfers", {}):
+    if (
+        "step_seconds" in floor
+        and "step_seconds" in delayed
+        and "up" in report.get("transfers", {})
+    ):
         upload = report["transfers"]["weight_bytes"] / report["transfers"]["up"] / 1e9
         floor = floor["step_seconds"] + upload
         ratios["delayed: step over gradient and upload"] = delayed["step_seconds"] / floor
@@ -81,7 +85,9 @@ def main(args: argparse.Namespace) -> bool:
             report[part] = run(args, part, args.batch_size, **sharing)
         elif limit := report["machine"].get("device_bytes"):
             fraction = f"{DEFAULT_FRACTION * args.cap_gib * 2**30 / limit:.4f}"
-            report[part] = run(args, part, CAPPED_BATCH_SIZE, XLA_PYTHON_CLIENT_MEM_FRACTION=fraction)
+            report[part] = run(
+                args, part, CAPPED_BATCH_SIZE, XLA_PYTHON_CLIENT_MEM_FRACTION=fraction
+            )
         else:  # The CPU backend has no cap to set.
             report[part] = run(args, part, CAPPED_BATCH_SIZE)
 

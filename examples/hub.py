@@ -1,0 +1,42 @@
+"""The files of a model, from a local folder or the Hugging Face hub."""
+
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from corpus import InputError
+
+
+class Source:
+    def __init__(self, name: str) -> None:
+        self.name, self.folder = name, Path(name).expanduser()
+        huggingface_hub.logging.set_verbosity_error()  # It would log each of its retries.
+
+    def find(self, file: str) -> Path | None:
+        if self.folder.is_dir():
+            return path if (path := self.folder / file).is_file() else None
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, file))
+        except errors.LocalEntryNotFoundError as error:
+            if not isinstance(error.__cause__, errors.HfHubHTTPError):
+                return self._offline(file)
+        except errors.EntryNotFoundError:
+            return None
+        except (errors.HfHubHTTPError, errors.HFValidationError):
+            pass
+        except Exception as error:  # Its HTTP clients raise many kinds.
+            raise InputError(f"cannot download {self.name}: {error!r}") from None
+        raise InputError(f"{self.name} is neither a folder nor a model that the hub will give you")
+
+    def require(self, file: str) -> Path:
+        if (path := self.find(file)) is None:
+            raise InputError(f"{self.name} has no {file}")
+        return path
+
+    def _offline(self, file: str) -> None:
+        """Passes only if the cache remembers that the model has no such file."""
+        if huggingface_hub.try_to_load_from_cache(self.name, file) is None:
+            raise InputError(
+                f"cannot reach the Hugging Face hub, and {self.name} is neither cached nor a folder"
+            )

@@ -1,0 +1,247 @@
+"""GPT-2 models in the folder format of Hugging Face's transformers, in and out."""
+
+import json
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+import tokenizers
+
+import gpt
+from corpus import InputError, Tokenizer
+from hub import Source
+
+# Our modules and theirs. The matrices of both map inputs to outputs, so nothing is transposed.
+MODULES = {
+    "tokens": "wte",
+    "positions": "wpe.weight",
+    "final_norm": "ln_f",
+    "attention_norm": "ln_1",
+    "qkv": "attn.c_attn",
+    "attention_out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "mlp_in": "mlp.c_fc",
+    "mlp_out": "mlp.c_proj",
+}
+SIZES = {
+    "layers": "n_layer",
+    "width": "n_embd",
+    "heads": "n_head",
+    "context": "n_positions",
+    "vocabulary": "vocab_size",
+}
+# What gpt.py computes. Each is also the default in transformers.
+SETTINGS = {
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+    "tie_word_embeddings": True,
+}
+PREFIX = "transformer."
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SIGNATURE = {"exported_by": "jaxoffload"}
+SHARD_BYTES = 2 << 30
+
+
+class Subwords:
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        inner.no_truncation()
+        inner.no_padding()
+        self.inner, self.size = inner, inner.get_vocab_size()
+        self.name = f"subwords {zlib.crc32(inner.to_str().encode())}"
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self.inner.encode(text, add_special_tokens=False).ids, np.int32)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.inner.decode(tokens, skip_special_tokens=False)
+
+
+def load(name: str) -> tuple[gpt.GPT, Any, Subwords]:
+    """The weights are lazy: each is read, tensor by tensor, when the Trainer asks for it."""
+    source = Source(name)
+    model, tokenizer = gpt.GPT(_read_config(source)), _read_tokenizer(source)
+    if tokenizer.size > model.config.vocabulary:
+        raise InputError(f"the tokenizer of {name} has more tokens than its model")
+    stored = dict(_list_tensors(source))
+
+    def read(names: list[str], shape: tuple[int, ...]) -> np.ndarray:
+        weight = np.empty(shape, np.float32)
+        for part, tensor in zip(weight.reshape(len(names), -1), names, strict=True):
+            path, key, _ = stored[tensor]
+            with safetensors.safe_open(path, "numpy") as file:
+                part[...] = file.get_tensor(key).reshape(-1)
+        return weight
+
+    def lazily(path: Any, leaf: Any) -> gpt.HostWeight:
+        names = _tensor_names(path, model.config)
+        shape = leaf.shape[1:] if path[0].key == "blocks" else leaf.shape
+        for tensor in names:
+            if tensor not in stored:
+                raise InputError(f"{name} lacks the tensor {tensor}")
+            if (found := stored[tensor][2]) != shape:
+                raise InputError(f"{tensor} of {name} has shape {found}, not {shape}")
+        return gpt.HostWeight(leaf.shape, partial(read, names, leaf.shape))
+
+    return model, jax.tree.map_with_path(lazily, model.shapes()), tokenizer
+
+
+def require_exportable(folder: Path) -> None:
+    """An export may replace an earlier one, but nothing else."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    config = folder / "config.json"
+    if config.exists() and SIGNATURE.items() <= _read_json(config).items():
+        return
+    if config.exists() or any(folder.glob("model*.safetensors*")) or any(folder.glob("tokenizer*")):
+        raise InputError(f"--export would overwrite the model in {folder}")
+
+
+def export(folder: Path, config: gpt.Config, params: Any, tokenizer: Tokenizer) -> None:
+    require_exportable(folder)
+    inner = tokenizer.inner if isinstance(tokenizer, Subwords) else _byte_tokenizer()
+    end = "<|endoftext|>" if inner.token_to_id("<|endoftext|>") is not None else None
+    ends = dict.fromkeys(("bos_token", "eos_token"), end)
+    documents = {
+        "config.json": {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+        | {theirs: getattr(config, ours) for ours, theirs in SIZES.items()}
+        | {f"{key}_id": end and inner.token_to_id(end) for key in ends}
+        | SETTINGS
+        | SIGNATURE,
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": config.context,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        | ends,
+    }
+
+    # A full disk must not cost the earlier export, so this one is written beside it first.
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        staging = Path(name)
+        if index := _write_tensors(staging, config, params):
+            documents[INDEX] = index
+        inner.save(str(staging / "tokenizer.json"))
+        for file, document in documents.items():
+            (staging / file).write_text(json.dumps(document, indent=2))
+        written = list(staging.iterdir())
+        for path in written:
+            shutil.copymode(staging / "config.json", path)  # safetensors keeps its files private.
+            path.replace(folder / path.name)
+    for path in folder.glob("model*.safetensors*"):
+        if staging / path.name not in written:
+            path.unlink()
+
+
+def _tensor_names(path: Any, config: gpt.Config) -> list[str]:
+    """Their names for one of our leaves: several, if it stacks the layers."""
+    keys = [entry.key for entry in path]
+    layers = [""]
+    if keys[0].startswith("block"):
+        number = keys.pop(0).partition("_")[2]
+        layers = [f"h.{i}." for i in ([number] if number else range(config.layers))]
+    suffix = "".join(".bias" if key == "bias" else ".weight" for key in keys[1:])
+    return [layer + MODULES[keys[0]] + suffix for layer in layers]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _read_config(source: Source) -> gpt.Config:
+    found = _read_json(source.require("config.json"))
+    if (kind := found.get("model_type")) != "gpt2":
+        raise InputError(f"{source.name} is a model of type {kind!r}; only 'gpt2' is supported")
+    sizes: dict[str, Any] = {ours: found.get(theirs) for ours, theirs in SIZES.items()}
+    for ours, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise InputError(f"{source.name} has {SIZES[ours]}={size!r} in its config.json")
+    if sizes["width"] % sizes["heads"]:
+        raise InputError(f"{source.name} has an n_head that does not divide its n_embd")
+    for key, value in (SETTINGS | {"n_inner": 4 * sizes["width"]}).items():
+        if found.get(key) not in (None, value):
+            raise InputError(f"{source.name} has {key}={found[key]!r}; only {value!r} is supported")
+    return gpt.Config(**sizes)
+
+
+def _read_tokenizer(source: Source) -> Subwords:
+    whole = source.find("tokenizer.json")
+    paths = [whole] if whole else [source.require("vocab.json"), source.require("merges.txt")]
+    try:
+        if whole:
+            return Subwords(tokenizers.Tokenizer.from_file(str(whole)))
+        inner = _byte_level(tokenizers.models.BPE.from_file(*map(str, paths)))
+    except Exception as error:  # The library raises no narrower type.
+        raise InputError(f"{' or '.join(map(str, paths))} is damaged: {error}") from None
+    if inner.token_to_id("<|endoftext|>") is not None:
+        inner.add_special_tokens(["<|endoftext|>"])
+    return Subwords(inner)
+
+
+def _byte_level(model: Any) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer
+
+
+def _byte_tokenizer() -> tokenizers.Tokenizer:
+    """`corpus.Bytes` in their format, which spells unprintable bytes with letters above 255."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+    vocabulary = {chr(b) if chr(b) in alphabet else next(stand_ins): b for b in range(256)}
+    return _byte_level(tokenizers.models.BPE(vocabulary, []))
+
+
+def _list_tensors(source: Source) -> Iterator[tuple[str, tuple[Path, str, tuple[int, ...]]]]:
+    """Each tensor's name, and its file, its key there and its shape."""
+    if whole := source.find(WEIGHTS):
+        paths = [whole]
+    elif index := source.find(INDEX):
+        files = set(_read_json(index).get("weight_map", {}).values())
+        paths = [source.require(file) for file in sorted(files)]
+    else:
+        raise InputError(f"{source.name} has no {WEIGHTS}; other formats are not supported")
+    for path in paths:
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                shapes = {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+        yield from ((key.removeprefix(PREFIX), (path, key, shapes[key])) for key in shapes)
+
+
+def _write_tensors(folder: Path, config: gpt.Config, params: Any) -> dict[str, Any] | None:
+    """Returns the index, if it takes several files."""
+    shards: list[dict[str, np.ndarray]] = [{}]
+    size = lambda shard: sum(tensor.nbytes for tensor in shard.values())
+    for path, leaf in jax.tree.leaves_with_path(params):
+        tensors = np.asarray(leaf) if path[0].key == "blocks" else [np.asarray(leaf)]
+        for name, tensor in zip(_tensor_names(path, config), tensors, strict=True):
+            if shards[-1] and size(shards[-1]) + tensor.nbytes > SHARD_BYTES:
+                shards.append({})
+            shards[-1][PREFIX + name] = tensor
+
+    count, weight_map = len(shards), {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else WEIGHTS
+        try:
+            safetensors.numpy.save_file(shard, folder / file, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot export to {folder.parent}: {error}") from None
+        weight_map |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": sum(map(size, shards))}, "weight_map": weight_map}
+    return index if count > 1 else None

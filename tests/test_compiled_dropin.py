@@ -1,0 +1,109 @@
+"""The drop-ins under the real XLA:GPU compiler."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gpt
+import jaxoffload
+from jaxoffload.planner import compiler
+from support import run_python
+
+pytestmark = [
+    pytest.mark.compiler,
+    pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="jax 0.10 takes the plain form"),
+]
+
+WRAPPERS = {
+    "alone": lambda optimizer: optimizer,
+    "scan": lambda optimizer: optimizer,
+    "MultiSteps": lambda optimizer: optax.MultiSteps(optimizer, 2),
+    "apply_if_finite": lambda optimizer: optax.apply_if_finite(optimizer, 2),
+}
+
+
+def trace_step(config, wrapper, devices, sharding):
+    """A clipped float32 step, with the weights and the moments split along one axis each."""
+    model = gpt.GPT(config)
+    adamw = optax.chain(optax.clip_by_global_norm(1.0), jaxoffload.cpu_adamw())
+    optimizer = WRAPPERS[wrapper](adamw)
+    kind = jax.sharding.AxisType.Explicit if sharding == "explicit" else jax.sharding.AxisType.Auto
+    mesh = jax.make_mesh((devices,), ("data",), (kind,), devices=jax.devices("cpu")[:devices])
+
+    def split(leaf):
+        spec = jax.P(*[None] * (leaf.ndim - 1), "data") if leaf.ndim else jax.P()
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    params = jax.tree.map(split, model.shapes())
+    state = jaxoffload.to_host(jax.tree.map(split, jax.eval_shape(optimizer.init, model.shapes())))
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
+    specs = jax.tree.map(lambda s: s.spec, shardings)
+    grad, update = jax.grad(model.loss), optimizer.update
+    if sharding == "explicit":
+        grad = jax.sharding.auto_axes(grad, out_sharding=shardings[0])
+    if sharding == "shard_map":
+        update = jax.shard_map(update, mesh=mesh, in_specs=(*specs, specs[0]), out_specs=specs)
+
+    def step(carry, batch):
+        params, state = carry
+        updates, state = update(grad(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    def run(carry, batch):
+        if wrapper != "scan":
+            return step(carry, batch)
+        return jax.lax.scan(lambda c, _: (step(c, batch), None), carry, length=3)[0]
+
+    rows = jax.NamedSharding(mesh, jax.P("data"))
+    batch = jax.ShapeDtypeStruct((devices, 129), jnp.int32, sharding=rows)
+    with jax.set_mesh(mesh):
+        return jax.jit(run, donate_argnums=0, out_shardings=shardings).trace((params, state), batch)
+
+
+def compile_step(**options):
+    """Bytes for each parameter that a GPU holds, on it and pinned, and the scheduled program."""
+    return json.loads(run_python(Path(__file__), json.dumps(options), JAXOFFLOAD_PINNED="1").stdout)
+
+
+def child(layers=4, width=2048, scan=False, wrapper="alone", devices=1, sharding="auto"):
+    jax.config.update("jax_num_cpu_devices", devices)
+    config = gpt.Config(layers, width, 8, context=128, vocabulary=1024, scan=scan)
+    # The compiler calls back into what was lowered to have it partitioned, so both stay in here.
+    lowered = trace_step(config, wrapper, devices, sharding).lower(lowering_platforms=("cuda",))
+    compiled = compiler.compile_here(lowered.compiler_ir("stablehlo"), "h100", devices)
+    count = sum(np.prod(leaf.shape) for leaf in jax.tree.leaves(gpt.GPT(config).shapes())) / devices
+    return compiled.device_bytes / count, compiled.pinned_bytes / count, compiled.hlo
+
+
+def assert_moments_stay_put(hlo):
+    calls = re.findall(r"= \((\S+), (\S+),.* custom-call\(.*jaxoffload_advance", hlo)
+    assert calls and all("S(5)" in mu and "S(5)" in nu for mu, nu in calls)
+
+
+def test_a_clipped_step_takes_half_of_optaxs_memory():
+    device, pinned, hlo = compile_step()
+    assert device <= 9.5 and pinned <= 12.5
+    assert_moments_stay_put(hlo)
+
+
+@pytest.mark.parametrize("wrapper", ["scan", "MultiSteps", "apply_if_finite"])
+def test_inside_control_flow(wrapper):
+    assert_moments_stay_put(compile_step(layers=1, width=256, wrapper=wrapper)[2])
+
+
+@pytest.mark.parametrize("sharding", ["auto", "explicit", "shard_map"])
+def test_four_gpus_never_gather_the_moments(sharding):
+    device, pinned, hlo = compile_step(devices=4, sharding=sharding)
+    assert device <= 18.5 and pinned <= 12.5
+    assert_moments_stay_put(hlo)
+
+
+if __name__ == "__main__":
+    print(json.dumps(child(**json.loads(sys.argv[1]))))

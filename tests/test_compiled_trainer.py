@@ -1,0 +1,70 @@
+"""The Trainer's step under the real XLA:GPU compiler, at the sizes of the ZeRO-Offload paper."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import gpt
+import jaxoffload
+from support import ROOT, run_python
+
+pytestmark = pytest.mark.compiler
+
+GIB = 1 << 30
+
+
+def plan(config, rows=4, **options):
+    model, batch = gpt.GPT(config), jax.ShapeDtypeStruct((rows, 1025), jnp.int32)
+    if "mesh" in options:
+        options["param_specs"] = gpt.tensor_parallel(model.shapes())
+    options |= {"clip_norm": 1.0, "delay": jaxoffload.Delay(), "quiet": True}
+    return jaxoffload.plan(model.loss, model.shapes(), jaxoffload.cpu_adamw(), batch, **options)
+
+
+def test_13b_in_30_gib():
+    result = plan(gpt.PRESETS["13b"])
+    assert 2 * result.parameters < result.device_bytes <= 30 * GIB
+    assert result.host_bytes == pytest.approx(20 * result.parameters, rel=0.01)
+    assert result.bytes_down == pytest.approx(2 * result.parameters, rel=0.001)
+    assert not result.late_gradients
+    assert "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=128" in str(result)
+
+
+def test_a_python_loop_of_layers():
+    assert plan(gpt.Config(16, 4096, 32, scan=False)).device_bytes <= 10.5 * GIB
+
+
+def test_70b_streamed():
+    result = plan(gpt.PRESETS["70b"], stream_params=True)
+    assert result.parameters > 70e9 and result.device_bytes <= 14 * GIB
+
+
+def test_70b_on_16_gpus_of_32_gb():
+    result = plan(gpt.PRESETS["70b"], rows=8, mesh={"data": 2, "model": 8})
+    assert result.device_bytes <= 30 * GIB
+    assert result.bytes_down == pytest.approx(2 * result.parameters / 16, rel=0.001)
+
+
+def test_each_of_128_gpus_sends_its_share_alone():
+    result = plan(gpt.PRESETS["10b"], rows=4 * 128, devices=128)
+    assert result.bytes_down == pytest.approx(2 * result.parameters / 128, rel=0.001)
+    assert re.search("reduce-scatter", result.hlo) and result.device_bytes <= 30 * GIB
+
+
+def test_a_late_gradient_is_named_with_advice():
+    def loss(params, x):
+        layer = lambda x, w: (jnp.tanh(x @ w), None)
+        return jax.lax.scan(layer, x, params["stack"][::-1])[0].sum()
+
+    params = {"stack": jax.ShapeDtypeStruct((128, 8192, 8192), jnp.float32)}
+    x = jax.ShapeDtypeStruct((8, 8192), jnp.bfloat16)
+    result = jaxoffload.plan(loss, params, jaxoffload.cpu_adam(), x, gpu="rtx4090")
+    assert result.late_gradients == ("['stack']",) and not result.fits
+    assert "params['stack']" in str(result) and "stream_params=True" in str(result)
+
+
+def test_the_example_plans():
+    flags = ["--preset", "10b", "--batch-size", 1, "--plan", "a100"]
+    assert "on 1 x a100" in run_python(ROOT / "examples/train_gpt_flax.py", *flags).stdout

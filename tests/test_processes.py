@@ -1,0 +1,156 @@
+"""The Trainer in two real processes, over `jax.distributed` on the loopback interface."""
+
+import contextlib
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxoffload
+import problems
+from problems import batches, state_of, train
+from support import ROOT, assert_close, assert_same_bits, child_environment
+
+OPTIONS = {"clip_norm": 0.5, "accumulate": 2, "delay": jaxoffload.Delay(1, lookahead=False)}
+DATA = batches(14, poisoned=[6])  # Only the last device sees the poisoned row.
+ADAMW = optax.adamw(optax.linear_schedule(0.02, 0.005, 10))
+HEARTBEAT_SECONDS = 10
+
+
+@contextlib.contextmanager
+def two_processes(command):
+    """`command(address, rank)` gives the interpreter's arguments."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    environment = child_environment(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with contextlib.ExitStack() as stack:
+        children = []
+        for rank in range(2):
+            arguments = [sys.executable, "-P", *map(str, command(address, rank))]
+            children.append(
+                stack.enter_context(subprocess.Popen(arguments, env=environment, **output))
+            )
+            stack.callback(children[-1].kill)
+        yield children
+
+
+def finish(children):
+    for child in children:
+        output, _ = child.communicate(timeout=300)
+        assert child.returncode == 0, output
+
+
+def run(scenario, folder):
+    with two_processes(lambda *job: [__file__, scenario.__name__, folder, *job]) as children:
+        finish(children)
+    return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(2)]
+
+
+def on_all_devices(shape=(4, 1), **options):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), shape), ("data", "model"))
+    specs = dict.fromkeys(problems.SHAPES, jax.P()) | {"layers": jax.P(None, None, "model")}
+    return problems.trainer(mesh=mesh, param_specs=specs, **OPTIONS | options)
+
+
+def train_every_way(folder):
+    trainers = [
+        on_all_devices(),
+        on_all_devices((2, 2), stream_params=True),
+        on_all_devices((2, 2), transfer="callback"),
+    ]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trainers.append(on_all_devices(optimizer=ADAMW))
+    states = [state_of(train(trainer, DATA)) for trainer in trainers]
+
+    resumed = on_all_devices((2, 2))
+    resumed.restore(folder / "from one")
+    train(resumed, DATA[5:9]).save(folder / "from two")
+    host = resumed._host
+    return {
+        "states": states,
+        "warnings": [str(warning.message) for warning in caught],
+        "elements": sum(piece.size for array in host.master for piece in array.pieces),
+        "cores": {core for team in host.crew.teams for core in team.cores},
+    }
+
+
+def test_two_processes_train_like_one_device_and_swap_checkpoints_with_it(tmp_path):
+    train(problems.trainer(**OPTIONS), DATA[:5]).save(tmp_path / "from one")
+    first, second = run(train_every_way, tmp_path)
+    want = problems.optax_loop(ADAMW, DATA, **OPTIONS)
+    assert_close(first["states"], [want] * 4)
+    assert_same_bits(first["states"], second["states"])
+    assert any("only jaxoffload's own optimizers are partitioned" in w for w in first["warnings"])
+
+    size = sum(leaf.size for leaf in problems.weights().values())
+    assert size <= 2 * first["elements"] < size + 4 * len(problems.SHAPES)
+    if len(os.sched_getaffinity(0)) > 1:
+        assert first["cores"] and second["cores"] and not first["cores"] & second["cores"]
+
+    assert {part.name[:6] for part in tmp_path.glob("from two/*/part-*")} == {"part-0", "part-1"}
+    (alone := problems.trainer(**OPTIONS)).restore(tmp_path / "from two")
+    assert_close(state_of(train(alone, DATA[9:])), want)
+
+
+def train_for_ever(folder):
+    trainer = train(on_all_devices(), DATA[:5])
+    trainer.save(folder)
+    print("saved", flush=True)
+    while True:
+        trainer.step(DATA[0])
+
+
+def resume(folder):
+    (trainer := on_all_devices()).restore(folder)
+    return state_of(train(trainer, DATA[trainer.steps :]))
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_is_killed_the_other_stops_and_the_run_resumes(victim, tmp_path):
+    with two_processes(lambda *job: [__file__, "train_for_ever", tmp_path, *job]) as children:
+        assert "saved\n" in iter(children[victim].stdout.readline, "")
+        children[victim].kill()
+        output, _ = children[1 - victim].communicate(timeout=3 * HEARTBEAT_SECONDS)
+    assert children[1 - victim].returncode != 0
+    assert "PeerError: lost contact" in output or "another task died" in output, output
+    if victim:
+        assert_close(run(resume, tmp_path)[0], problems.optax_loop(ADAMW, DATA, **OPTIONS))
+
+
+def test_the_example_joins_a_job(tmp_path):
+    flags = ["--mesh", "2x2", "--steps", 8, "--seq-len", 8, "--sample-tokens", 2]
+    flags += [
+        "--eval-batches",
+        1,
+        "--metrics",
+        tmp_path / "metrics",
+        "--export",
+        tmp_path / "model",
+    ]
+    script = [ROOT / "examples/train_gpt_flax.py", *flags, "--num-processes", 2]
+    with two_processes(lambda at, i: [*script, "--coordinator", at, "--process-id", i]) as children:
+        finish(children)
+    assert len((tmp_path / "metrics").read_text().splitlines()) == 9
+    assert (tmp_path / "model/model.safetensors").exists()
+
+
+if __name__ == "__main__":
+    scenario, folder, address, rank = sys.argv[1:]
+    jax.distributed.initialize(
+        address,
+        2,
+        int(rank),
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+    )
+    result = globals()[scenario](Path(folder))
+    Path(folder, f"result-{rank}").write_bytes(pickle.dumps(result))
