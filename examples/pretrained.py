@@ -1,9 +1,7 @@
 """GPT-2 models in the folder format of Hugging Face's transformers, in and out."""
 
 import json
-import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,11 +11,11 @@ import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
-import tokenizers
 
 import gpt
 from corpus import InputError, Tokenizer
 from hub import Source
+from subwords import END_OF_TEXT, Subwords
 
 # Our modules and theirs. The matrices of both map inputs to outputs, so nothing is transposed.
 MODULES = {
@@ -51,20 +49,6 @@ PREFIX = "transformer."
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SIGNATURE = {"exported_by": "jaxoffload"}
 SHARD_BYTES = 2 << 30
-
-
-class Subwords:
-    def __init__(self, inner: tokenizers.Tokenizer) -> None:
-        inner.no_truncation()
-        inner.no_padding()
-        self.inner, self.size = inner, inner.get_vocab_size()
-        self.name = f"subwords {zlib.crc32(inner.to_str().encode())}"
-
-    def encode(self, text: str) -> np.ndarray:
-        return np.array(self.inner.encode(text, add_special_tokens=False).ids, np.int32)
-
-    def decode(self, tokens: list[int]) -> str:
-        return self.inner.decode(tokens, skip_special_tokens=False)
 
 
 def load(name: str) -> tuple[gpt.GPT, Any, Subwords]:
@@ -109,13 +93,13 @@ def require_exportable(folder: Path) -> None:
 
 def export(folder: Path, config: gpt.Config, params: Any, tokenizer: Tokenizer) -> None:
     require_exportable(folder)
-    inner = tokenizer.inner if isinstance(tokenizer, Subwords) else _byte_tokenizer()
-    end = "<|endoftext|>" if inner.token_to_id("<|endoftext|>") is not None else None
+    subwords = tokenizer if isinstance(tokenizer, Subwords) else Subwords.single_bytes()
+    end = None if subwords.end_of_text is None else END_OF_TEXT
     ends = dict.fromkeys(("bos_token", "eos_token"), end)
     documents = {
         "config.json": {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
         | {theirs: getattr(config, ours) for ours, theirs in SIZES.items()}
-        | {f"{key}_id": end and inner.token_to_id(end) for key in ends}
+        | {f"{key}_id": subwords.end_of_text for key in ends}
         | SETTINGS
         | SIGNATURE,
         "tokenizer_config.json": {
@@ -124,6 +108,7 @@ def export(folder: Path, config: gpt.Config, params: Any, tokenizer: Tokenizer) 
             "model_input_names": ["input_ids", "attention_mask"],
         }
         | ends,
+        "tokenizer.json": subwords.document,
     }
 
     # A full disk must not cost the earlier export, so this one is written beside it first.
@@ -131,12 +116,11 @@ def export(folder: Path, config: gpt.Config, params: Any, tokenizer: Tokenizer) 
         staging = Path(name)
         if index := _write_tensors(staging, config, params):
             documents[INDEX] = index
-        inner.save(str(staging / "tokenizer.json"))
         for file, document in documents.items():
             (staging / file).write_text(json.dumps(document, indent=2))
-        written = list(staging.iterdir())
+        written, mode = list(staging.iterdir()), (staging / "config.json").stat().st_mode
         for path in written:
-            shutil.copymode(staging / "config.json", path)  # safetensors keeps its files private.
+            path.chmod(mode)  # safetensors keeps its files private.
             path.replace(folder / path.name)
     for path in folder.glob("model*.safetensors*"):
         if staging / path.name not in written:
@@ -180,30 +164,14 @@ def _read_config(source: Source) -> gpt.Config:
 def _read_tokenizer(source: Source) -> Subwords:
     whole = source.find("tokenizer.json")
     paths = [whole] if whole else [source.require("vocab.json"), source.require("merges.txt")]
+    document = _read_json(paths[0])
     try:
         if whole:
-            return Subwords(tokenizers.Tokenizer.from_file(str(whole)))
-        inner = _byte_level(tokenizers.models.BPE.from_file(*map(str, paths)))
+            return Subwords(document)
+        lines = paths[1].read_text("utf-8").splitlines()
+        return Subwords.byte_pairs(document, [m for m in lines if not m.startswith("#version")])
     except Exception as error:  # The library raises no narrower type.
         raise InputError(f"{' or '.join(map(str, paths))} is damaged: {error}") from None
-    if inner.token_to_id("<|endoftext|>") is not None:
-        inner.add_special_tokens(["<|endoftext|>"])
-    return Subwords(inner)
-
-
-def _byte_level(model: Any) -> tokenizers.Tokenizer:
-    tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    return tokenizer
-
-
-def _byte_tokenizer() -> tokenizers.Tokenizer:
-    """`corpus.Bytes` in their format, which spells unprintable bytes with letters above 255."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
-    vocabulary = {chr(b) if chr(b) in alphabet else next(stand_ins): b for b in range(256)}
-    return _byte_level(tokenizers.models.BPE(vocabulary, []))
 
 
 def _list_tensors(source: Source) -> Iterator[tuple[str, tuple[Path, str, tuple[int, ...]]]]:

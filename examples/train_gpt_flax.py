@@ -41,7 +41,6 @@ def main(args: Namespace) -> None:
             args.num_processes,
             args.process_id,
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-            shutdown_timeout_seconds=HEARTBEAT_SECONDS,
         )
     model, params, tokenizer = choose_model(args)
     length = args.seq_len or model.config.context

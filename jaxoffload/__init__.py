@@ -1,5 +1,10 @@
 """ZeRO-Offload for JAX and Flax."""
 
+import pkgutil
+
+# In a checkout, this folder hides the installed package, which has the compiled extension.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 from jaxoffload import kernel
 from jaxoffload._cluster import PeerError
 from jaxoffload.checkpoint import CheckpointError

@@ -56,11 +56,14 @@ def test_an_optimizer_that_needs_whole_leaves():
 
 
 def test_loss_scaling_decides_once_for_all_shards():
-    trainer = problems.trainer(compute_dtype="float16", **on("2x2"))
+    # With a large eps, a gradient near zero does not take a full step in its rounding's direction.
+    overflowing = lambda params, batch: 16 * problems.loss(params, batch)
+    optimizer = jaxoffload.cpu_adam(0.02, eps=16 * 0.1)
+    trainer = problems.trainer(optimizer, overflowing, compute_dtype="float16", **on("2x2"))
     results = [trainer.step(batch) for batch in batches(12)]
     taken = [batch for batch, r in zip(batches(12), results, strict=True) if not r.skipped]
     assert 0 < len(taken) < 12 and results[-1].loss_scale < results[0].loss_scale
-    assert_close(trainer.params, problems.optax_loop(optax.adamw(SCHEDULE), taken)[0], 1e-2)
+    assert_close(trainer.params, problems.optax_loop(optax.adam(0.02, eps=0.1), taken)[0], 1e-3)
 
 
 def test_stochastic_rounding_does_not_depend_on_the_shards():

@@ -49,6 +49,15 @@ def test_an_export_comes_back_whole_in_one_file_or_many(folder, monkeypatch):
     assert tokenizer.decode(list(TEXT.encode())) == TEXT
 
 
+def test_a_tokenizer_as_vocabulary_and_merges(folder):
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    del vocabulary["y"], vocabulary["z"]
+    (folder / "vocab.json").write_text(json.dumps(vocabulary | {"ab": 121, "<|endoftext|>": 122}))
+    (folder / "merges.txt").write_text("#version: 0.2\na b\n")
+    (folder / "tokenizer.json").unlink()
+    assert load(folder)[2].encode("abc<|endoftext|>").tolist() == [121, 99, 122]
+
+
 def test_a_loop_of_layers_exports_the_same_function(tmp_path):
     config = dataclasses.replace(CONFIG, scan=False)
     pretrained.export(tmp_path, config, params := random_params(config), corpus.Bytes())

@@ -75,8 +75,14 @@ def self_test(device: Any) -> None:
         want = jax.jit(functools.partial(plain.advance, **options))(*on_device)
 
         call = KERNEL_CALLS["cpu" if device.platform == "cpu" else "cuda"]
-        pinned = jax.device_put(moments, on_device[1].sharding.with_memory_kind("pinned_host"))
-        step = jax.jit(functools.partial(call, **options), donate_argnums=(2, 3))
-        for got, expected in zip(step(*on_device[:2], *pinned), want, strict=True):
+        sharding = on_device[1].sharding
+        pinned = sharding.with_memory_kind("pinned_host")
+        step = jax.jit(
+            functools.partial(call, **options),
+            donate_argnums=(2, 3),
+            out_shardings=[sharding, pinned, pinned],
+        )
+        results = step(*on_device[:2], *jax.device_put(moments, pinned))
+        for got, expected in zip(results, want, strict=True):
             if not np.allclose(np.asarray(got), np.asarray(expected), rtol=1e-5, atol=0):
                 raise RuntimeError("its result differs from plain JAX's")
