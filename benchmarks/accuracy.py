@@ -2,6 +2,9 @@
 
 import argparse
 import dataclasses
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -40,34 +43,46 @@ def curve(config: gpt.Config, text: corpus.Corpus, steps: int, seed: int, **opti
     return losses
 
 
+def train_all(args: argparse.Namespace) -> dict[str, dict[str, np.ndarray]]:
+    """A curve for each seed, by model and variant."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They may share a GPU.
+    text = corpus.load(args.data, None, corpus.Bytes(), TINY.context)
+    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+        start = lambda config, options: [
+            pool.submit(curve, config, text, args.steps, seed, **options)
+            for seed in range(args.seeds)
+        ]
+        jobs = {
+            size: {name: start(config, options) for name, options in VARIANTS.items()}
+            for size, config in MODELS.items()
+        }
+    return {
+        size: {name: np.array([job.result() for job in seeds]) for name, seeds in variants.items()}
+        for size, variants in jobs.items()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    text = corpus.load(args.data, None, corpus.Bytes(), TINY.context)
+    results = train_all(args)
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     print("| Layers x width | Variant | Validation loss by seed | Mean | Against synchronous |")
     print("|---|---|---|---|---|")
-    for axes, (size, config) in zip(
-        figure.subplots(1, 2, sharey=True), MODELS.items(), strict=True
-    ):
-        baseline = None
-        for name, options in VARIANTS.items():
-            if "state_dtype" in options and config is not TINY:
-                continue
-            curves = np.array(
-                [curve(config, text, args.steps, s, **options) for s in range(args.seeds)]
+    for axes, size in zip(figure.subplots(1, 2, sharey=True), results, strict=True):
+        baseline = results[size]["synchronous"][:, -1].mean()
+        for name, curves in results[size].items():
+            mean, finals = curves.mean(0), ", ".join(f"{loss:.3f}" for loss in curves[:, -1])
+            print(
+                f"| {size} | {name} | {finals} | {mean[-1]:.3f} | {mean[-1] / baseline - 1:+.2%} |"
             )
-            mean = curves.mean(0)
-            baseline = baseline or mean[-1]
-            finals = ", ".join(f"{loss:.3f}" for loss in curves[:, -1])
-            cost = mean[-1] / baseline - 1
-            print(f"| {size} | {name} | {finals} | {mean[-1]:.3f} | {cost:+.2%} |", flush=True)
-            if "state_dtype" not in options:
+            if "state_dtype" not in VARIANTS[name]:
                 steps = np.linspace(0, args.steps, len(mean) + 1)[1:]
                 axes.plot(steps, mean, label=name)
                 axes.fill_between(steps, curves.min(0), curves.max(0), alpha=0.2)

@@ -2,11 +2,14 @@
 
 import ctypes
 import functools
+import importlib
 import itertools
 import math
 import os
+import statistics
 import subprocess
 import tempfile
+import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxoffload import kernel
+import jaxoffload
+from benchmarks.timing import Seconds
+from jaxoffload import _native, kernel
+from jaxoffload.kernel.rules import Rule
 
 Shapes = Sequence[tuple[int, ...]]
 Step = Callable[[], object]
@@ -59,14 +65,35 @@ def ours_mixed(shapes: Shapes, state_dtype: Any = np.float32) -> Step:
     return step
 
 
-def memory_loop(shapes: Shapes, *, mixed: bool, prefetch: bool) -> Step:
+def ours_by_rule(shapes: Shapes, rule: Rule) -> Step:
+    """Any of the kernel's optimizers, called as the Trainer calls it."""
+    moments = [(name, zero_leaves(shapes)) for name in rule.moments]
+    arrays = random_leaves(shapes), random_leaves(shapes), moments, None
+    options: Any = [0.0] * len(shapes), RATE, 1.0, 0.0, 1, None, True
+    return lambda: _native.update(rule.name, rule.coefficients(1), *arrays, *options)
+
+
+def trainer_host_phase(shapes: Shapes) -> Step:
+    loss = lambda params: sum(jnp.sum(leaf, dtype=jnp.float32) for leaf in params)
+    optimizer = jaxoffload.cpu_adam(RATE)
+    trainer = jaxoffload.Trainer(loss, random_leaves(shapes), optimizer, clip_norm=CLIP_NORM)
+    return lambda: Seconds(trainer.step().update_time)
+
+
+def memory_loop(shapes: Shapes, *, mixed: bool) -> Step:
+    """With software prefetching or without, whichever this processor does faster."""
     flat = [(sum(map(math.prod, shapes)),)]
     arrays = random_leaves(flat, jnp.bfloat16 if mixed else np.float32)
     for dtype in [np.float32] * 3 + [jnp.bfloat16] * mixed:
         arrays += zero_leaves(flat, dtype)
     loop = _memory_loops().mixed_step if mixed else _memory_loops().fp32_step
-    size = ctypes.c_int64(arrays[0].size)
-    return lambda: loop(size, prefetch, *(ctypes.c_void_p(a.ctypes.data) for a in arrays))
+
+    def step(prefetch: bool) -> None:
+        pointers = (ctypes.c_void_p(array.ctypes.data) for array in arrays)
+        loop(ctypes.c_int64(arrays[0].size), prefetch, *pointers)
+
+    ways = [functools.partial(step, prefetch) for prefetch in (False, True)]
+    return min(ways, key=lambda way: statistics.median(timeit.repeat(way, number=1, repeat=7)))
 
 
 @functools.cache
@@ -99,27 +126,46 @@ def jitted(shapes: Shapes, optimizer: optax.GradientTransformation) -> Step:
     return step
 
 
-def torch_parameters(shapes: Shapes) -> list[Any]:
+def torch_parameters(shapes: Shapes, dtype: str = "float32") -> list[Any]:
     """In PyTorch's own memory, as its users have them."""
     import torch
 
-    params = [torch.nn.Parameter(torch.tensor(leaf)) for leaf in random_leaves(shapes)]
+    leaves = (torch.tensor(leaf, dtype=getattr(torch, dtype)) for leaf in random_leaves(shapes))
+    params = list(map(torch.nn.Parameter, leaves))
     for param in params:
         param.grad = param.detach().clone()
     return params
 
 
-def pytorch(params: list[Any], **options: Any) -> Any:
+def pytorch(shapes: Shapes, **options: Any) -> Step:
     import torch
 
-    return torch.optim.Adam(params, lr=RATE, **options)
+    return torch.optim.Adam(torch_parameters(shapes), lr=RATE, **options).step
 
 
-def deepspeed(params: list[Any], **options: Any) -> Any:
-    from deepspeed.ops.adam import DeepSpeedCPUAdam
-
-    return DeepSpeedCPUAdam(params, lr=RATE, **options)
+def deepspeed(shapes: Shapes, name: str = "Adam") -> Step:
+    return _deepspeed_optimizer(name)(torch_parameters(shapes), lr=RATE).step
 
 
-def peer(shapes: Shapes, build: Callable[..., Any], **options: Any) -> Step:
-    return build(torch_parameters(shapes), **options).step
+def deepspeed_mixed(shapes: Shapes, *, bfloat16_state: bool = False) -> Step:
+    """The passes of its ZeRO stage 2: unscale, step, narrow. It takes the norm on the GPU.
+
+    Its bfloat16 state goes with bfloat16 weights and gradients, so there is nothing to narrow.
+    """
+    params = torch_parameters(shapes, "bfloat16" if bfloat16_state else "float32")
+    adam = _deepspeed_optimizer("Adam")(params, lr=RATE, fp32_optimizer_states=not bfloat16_state)
+    narrow = [] if bfloat16_state else [param.detach().bfloat16() for param in params]
+
+    def step() -> None:
+        for param in params:
+            param.grad.mul_(0.99)
+        adam.step()
+        for out, param in zip(narrow, params, strict=False):
+            out.copy_(param.detach())
+
+    return step
+
+
+def _deepspeed_optimizer(name: str) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    return getattr(importlib.import_module(f"deepspeed.ops.{name.lower()}"), f"DeepSpeedCPU{name}")

@@ -11,6 +11,10 @@ from jaxoffload import kernel
 SETTLE_SECONDS = 0.03  # OpenMP's threads spin for a while after their work.
 
 
+class Seconds(float):
+    """Returned by a step that times the part of itself that counts."""
+
+
 def interleave(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """Seconds for each step in each round, after two rounds of warming up."""
     seconds: dict[str, list[float]] = {name: [] for name in steps}
@@ -18,8 +22,8 @@ def interleave(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
         for name, step in steps.items():
             time.sleep(SETTLE_SECONDS)
             start = time.perf_counter()
-            step()
-            seconds[name].append(time.perf_counter() - start)
+            own = step()
+            seconds[name].append(own if isinstance(own, Seconds) else time.perf_counter() - start)
     return {name: times[2:] for name, times in seconds.items()}
 
 

@@ -20,7 +20,8 @@ class Source:
             return Path(huggingface_hub.hf_hub_download(self.name, file))
         except errors.LocalEntryNotFoundError as error:
             if not isinstance(error.__cause__, errors.HfHubHTTPError):
-                return self._offline(file)
+                self._require_known_absent(file)
+                return None
         except errors.EntryNotFoundError:
             return None
         except (errors.HfHubHTTPError, errors.HFValidationError):
@@ -34,8 +35,8 @@ class Source:
             raise InputError(f"{self.name} has no {file}")
         return path
 
-    def _offline(self, file: str) -> None:
-        """Passes only if the cache remembers that the model has no such file."""
+    def _require_known_absent(self, file: str) -> None:
+        """Without a network, only the cache can say that the model has no such file."""
         if huggingface_hub.try_to_load_from_cache(self.name, file) is None:
             raise InputError(
                 f"cannot reach the Hugging Face hub, and {self.name} is neither cached nor a folder"

@@ -203,7 +203,7 @@ def _write_tensors(folder: Path, config: gpt.Config, params: Any) -> dict[str, A
                 shards.append({})
             shards[-1][PREFIX + name] = tensor
 
-    count, weight_map = len(shards), {}
+    count, weight_map = len(shards), dict[str, str]()
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else WEIGHTS
         try:

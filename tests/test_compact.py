@@ -1,5 +1,7 @@
 """Moments in bfloat16, rounded stochastically."""
 
+import itertools
+
 import jax
 import numpy as np
 import optax
@@ -56,7 +58,7 @@ def test_the_second_moment_does_not_stall():
 @given(st.lists(st.integers(0, SIZE), max_size=4), st.sampled_from([0, 5, 2**32 - 300, 2**40]))
 def test_bits_depend_on_the_position_alone(isa, cuts, offset):
     pieces, cuts = arrays(), [0, *sorted(cuts), SIZE]
-    for begin, end in zip(cuts, cuts[1:], strict=False):
+    for begin, end in itertools.pairwise(cuts):
         stepped([x[begin:end] for x in pieces], offset=offset + begin)
     as_list = arrays()
     stepped([np.split(x, cuts) for x in as_list], offset=offset)

@@ -74,6 +74,7 @@ def compile_step(**options):
 
 def child(layers=4, width=2048, scan=False, wrapper="alone", devices=1, sharding="auto"):
     jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_default_matmul_precision", None)
     config = gpt.Config(layers, width, 8, context=128, vocabulary=1024, scan=scan)
     # The compiler calls back into what was lowered to have it partitioned, so both stay in here.
     lowered = trace_step(config, wrapper, devices, sharding).lower(lowering_platforms=("cuda",))

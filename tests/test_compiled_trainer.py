@@ -20,7 +20,8 @@ def plan(config, rows=4, **options):
     if "mesh" in options:
         options["param_specs"] = gpt.tensor_parallel(model.shapes())
     options |= {"clip_norm": 1.0, "delay": jaxoffload.Delay(), "quiet": True}
-    return jaxoffload.plan(model.loss, model.shapes(), jaxoffload.cpu_adamw(), batch, **options)
+    with jax.default_matmul_precision("default"):
+        return jaxoffload.plan(model.loss, model.shapes(), jaxoffload.cpu_adamw(), batch, **options)
 
 
 def test_13b_in_30_gib():

@@ -101,8 +101,11 @@ def main(args: argparse.Namespace) -> bool:
     finally:
         report["ratios"] = compare(report)
         args.report.write_text(json.dumps(report, indent=2))
-    print(f"ratios: {report['ratios']}\nWrote {args.report}")
-    return not any("error" in report[part] for part in ["machine", *args.parts])
+    failed = [part for part in ["machine", *args.parts] if "error" in report[part]]
+    capped = report.get("capped synchronous", {})
+    failed += ["capped synchronous"] * (capped.get("trains") is False)
+    print(f"ratios: {report['ratios']}\nfailed: {failed}\nWrote {args.report}")
+    return not failed
 
 
 if __name__ == "__main__":

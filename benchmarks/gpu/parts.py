@@ -44,7 +44,7 @@ def parity(_: Workload) -> Findings:
     start = {"layers": rng.normal(0, 0.03, (3, 1024, 1024)), "head": rng.normal(0, 0.1, (1024, 5))}
     start = jax.tree.map(np.float32, start)
     batches = rng.normal(size=(5, 16, 1024)).astype(np.float32)
-    settings = {"learning_rate": 1e-2, "eps": 1e-3, "weight_decay": 0.1}
+    settings: dict[str, Any] = {"learning_rate": 1e-2, "eps": 1e-3, "weight_decay": 0.1}
 
     def loss(params: Any, x: jax.Array) -> jax.Array:
         x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["layers"])

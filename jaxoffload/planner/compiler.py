@@ -50,16 +50,9 @@ def compile_for_gpu(traced: Any, gpu: str = "h100", devices: int = 1) -> Compile
     module = traced.lower(lowering_platforms=("cuda",)).compiler_ir("stablehlo")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "module").write_bytes(mlir.module_to_bytecode(module))
+        command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._child()"]
         child = subprocess.run(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                f"import {__name__} as m; m._child()",
-                folder,
-                gpu,
-                str(devices),
-            ],
+            [*command, folder, gpu, str(devices)],
             env={**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
             capture_output=True,
             text=True,
@@ -78,7 +71,14 @@ def compile_here(module: Any, gpu: str, devices: int) -> Compiled:
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=config, topology=f"1x1x{devices}"
     )
-    executable = _jax_internals.compile_module(module, topology.devices, GPU_COMPILER_OPTIONS)
+    try:
+        executable = _jax_internals.compile_module(module, topology.devices, GPU_COMPILER_OPTIONS)
+    except jax.errors.JaxRuntimeError as error:
+        if "No supported config" not in str(error):
+            raise
+        # Some matrix products have no kernel until one is tuned on a GPU. cuBLAS takes them all.
+        options = GPU_COMPILER_OPTIONS | {"xla_gpu_enable_triton_gemm": False}
+        executable = _jax_internals.compile_module(module, topology.devices, options)
     stats = executable.get_compiled_memory_stats()
 
     def total(prefix: str) -> int:

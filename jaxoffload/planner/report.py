@@ -48,15 +48,11 @@ class Plan:
 
     def _advice(self) -> list[str]:
         fraction = self.device_bytes / self.gpu.memory_bytes
+        default = f"the {DEFAULT_FRACTION:.0%} of the GPU that JAX takes by default"
         if fraction <= DEFAULT_FRACTION:
-            advice = [
-                f"It fits within the {DEFAULT_FRACTION:.0%} of the GPU that JAX takes by default."
-            ]
+            advice = [f"It fits within {default}."]
         elif self.fits:
-            advice = [
-                f"It fits, but not in the {DEFAULT_FRACTION:.0%} of the GPU that JAX takes by default: "
-                f"set {FRACTION_SETTING}={LARGEST_FRACTION}."
-            ]
+            advice = [f"It fits, but not in {default}: set {FRACTION_SETTING}={LARGEST_FRACTION}."]
         else:
             advice = [f"It does not fit, even with {FRACTION_SETTING}={LARGEST_FRACTION}."]
             if weights := self.resident_weight_bytes:
@@ -74,7 +70,8 @@ class Plan:
             limit = 2 ** math.ceil(math.log2(self.pinned_bytes / 2**30))
             shared = ", or its share of that in each process" * (self.devices > 1)
             advice.append(
-                f"JAX pins at most {DEFAULT_POOL_GIB} GiB by default: set {POOL_SETTING}={limit}{shared}."
+                f"JAX pins at most {DEFAULT_POOL_GIB} GiB by default: "
+                f"set {POOL_SETTING}={limit}{shared}."
             )
         if self.late_gradients:
             advice.append("These gradients are built up whole on the GPU before they can leave:")
