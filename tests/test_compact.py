@@ -41,6 +41,8 @@ def test_moments_round_to_a_neighbour_without_bias(isa):
         for part in np.array_split(np.argsort(fraction), 4):  # Five standard errors.
             assert up[part].mean() == pytest.approx(fraction[part].mean() / 2**16, abs=0.016)
     assert abs(np.corrcoef(*went_up)[0, 1]) < 0.016
+    for up, lag in itertools.product(went_up, (1, 2, 8, 16, 32, 1024)):
+        assert abs(np.corrcoef(up[lag:], up[:-lag])[0, 1]) < 0.016
 
 
 def test_the_second_moment_does_not_stall():

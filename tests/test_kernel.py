@@ -148,10 +148,11 @@ def test_squared_norm_shows_any_non_finite_element(isa, index, dtype, value):
     assert not np.isfinite(kernel.squared_norm(grads))
 
 
-@pytest.mark.parametrize("value", [3e38, 1e-30])
-def test_squared_norm_neither_overflows_nor_underflows(isa, value):
-    want = 5000 * float(np.float32(value)) ** 2
-    got = kernel.squared_norm(np.full(5000, value, np.float32))
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("value", [3e38, 1e19, 1e-19, 1e-30])
+def test_squared_norm_neither_overflows_nor_underflows(isa, value, dtype):
+    want = 5000 * float(dtype(value)) ** 2
+    got = kernel.squared_norm(np.full(5000, value, dtype))
     assert got == pytest.approx(want, rel=1e-7, abs=0)
 
 

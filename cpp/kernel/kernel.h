@@ -80,7 +80,7 @@ struct Pair {
 // Results are the same bits for any thread count and instruction set.
 void Update(const Step& step, std::span<const Leaf> leaves);
 
-// Sums in double precision, so the result is finite exactly when every source element is.
+// Has the range of double precision, so the result is finite exactly when every source element is.
 double SquaredNorm(std::span<const Pair> pairs);
 
 // Adds `scale * source` to each float32 target, or stores it there if `overwrite`. Returns the

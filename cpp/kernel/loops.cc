@@ -9,25 +9,18 @@ namespace {
 
 // Hardware prefetchers stop at each 4 KiB boundary and lose track of many streams.
 constexpr int64_t kPrefetchElements = 512;
+constexpr int64_t kLonePrefetchElements = 2048;  // A lone stream moves that much faster.
 
 // A smaller result is still in the cache when its reader comes, so it is better left there.
 constexpr int64_t kStreamFromElements = 1 << 18;
 
-void Prefetch(Array array, Lanes lanes, int64_t ahead = kPrefetchElements) {
-  const uintptr_t distance = ahead * (array.dtype == DType::kFloat32 ? 4 : 2);
-  const uintptr_t address = reinterpret_cast<uintptr_t>(lanes.Address(array)) + distance;
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
-}
-
 bool ShouldStream(Array array, int64_t size, int64_t begin) {
   if (!array.data || size < kStreamFromElements) return false;
-  const uintptr_t address = reinterpret_cast<uintptr_t>(Lanes{begin, kLanes}.Address(array));
-  return address % (array.dtype == DType::kFloat32 ? sizeof(Floats) : sizeof(Halves)) == 0;
+  return reinterpret_cast<uintptr_t>(Span(begin).Address(array)) % sizeof(Words) == 0;
 }
 
 // A bijection in which every input bit flips every output bit about half of the time.
-template <typename Bits>
-Bits Scramble(Bits x) {
+uint32_t Scramble(uint32_t x) {
   x = (x ^ x >> 16) * 0x7feb352du;
   x = (x ^ x >> 15) * 0x846ca68bu;
   return x ^ x >> 16;
@@ -35,62 +28,82 @@ Bits Scramble(Bits x) {
 
 // 32 random bits an element, a function of the step and the element's position alone. The upper
 // half of the position must not change within one call of UpdateLoop.
+//
+// The step picks a stride and a start. The start alone makes each element's bits uniform and new
+// every step, which is all that unbiased rounding needs; one round of mixing hides the stride.
 class Noise {
  public:
-  Noise(uint64_t count, uint64_t position, int64_t begin) {
+  Noise(uint64_t count, uint64_t position) {
     const uint32_t step_key = Scramble(Scramble(uint32_t(count >> 32) + 1) + uint32_t(count));
-    key_ = Scramble(step_key + uint32_t(position >> 32));
-    for (int lane = 0; lane < kLanes; ++lane) origin_[lane] = uint32_t(position - begin + lane);
+    const uint32_t start = Scramble(step_key + uint32_t(position >> 32));
+    const uint32_t stride = Scramble(start + 1) | 1;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      counters_[lane] = start + stride * uint32_t(position + lane);
+    }
+    advance_ += stride * kLanes;
   }
 
-  Words At(Lanes lanes) const { return Scramble((origin_ + uint32_t(lanes.index)) ^ key_); }
+  // For the next vector of elements.
+  Words Draw() {
+    const Words bits = (counters_ ^ counters_ >> 16) * 0x846ca68bu;
+    counters_ += advance_;
+    return bits;
+  }
 
  private:
-  Words origin_{};
-  uint32_t key_;
+  Words counters_{}, advance_{};
 };
 
 // `step` and `leaf` are private copies, which the compiler knows that no store can change.
 template <typename Formula>
 void UpdateRange(const Step step, const Leaf leaf, int64_t begin, int64_t end, uint64_t position) {
+  constexpr int kMoments = Formula::kMoments;
   Floats coefficients[sizeof(Formula) / sizeof(Floats)];
   for (int i = 0; Floats& coefficient : coefficients) coefficient = Splat(step.coefficients[i++]);
   const auto formula = __builtin_bit_cast(Formula, coefficients);
-  const Noise noise(step.count, position, begin);
+  Noise noise(step.count, position);
   const bool stream = ShouldStream(leaf.out, leaf.size, begin);
-  const bool decays = leaf.weight_decay != 0, looks_ahead = step.lookahead_rate != 0;
-  const auto descend = [&](Floats weights, Floats direction, float rate) {
-    if (decays) direction = Fma(Splat(leaf.weight_decay), weights, direction);
-    return Fma(Splat(-rate), direction, weights);
+  const Array params{leaf.params.data, DType::kFloat32};
+  const auto descend = [&](const Line& weights, Line direction, float rate) {
+    if (leaf.weight_decay != 0) {
+      Unrolled(
+          [&](int v) { direction[v] = Fma(Splat(leaf.weight_decay), weights[v], direction[v]); });
+    }
+    return MakeLine([&](int v) { return Fma(Splat(-rate), direction[v], weights[v]); });
   };
 
-  ForEachVector(begin, end, [&](Lanes lanes) {
-    Floats moments[Formula::kMoments];
-    for (int i = 0; i < Formula::kMoments; ++i) {
-      Prefetch(leaf.moments[i], lanes);
-      moments[i] = lanes.Load(leaf.moments[i]);
-    }
-    Prefetch(leaf.grads, lanes);
-    const Direction direction = formula(lanes.Load(leaf.grads) * step.grad_scale, moments);
+  ForEachLine(begin, end, [&](Span span) {
+    const auto load = [&](Array array) {
+      span.Prefetch(array, kPrefetchElements);
+      return span.Load(array);
+    };
+    const Line grads = load(leaf.grads);
+    Line moments[kMoments], now, next;
+    Unrolled<kMoments>([&](int m) { moments[m] = load(leaf.moments[m]); });
+    Unrolled([&](int v) {
+      Floats own[kMoments];
+      Unrolled<kMoments>([&](int m) { own[m] = moments[m][v]; });
+      const Direction direction = formula(grads[v] * step.grad_scale, own);
+      Unrolled<kMoments>([&](int m) { moments[m][v] = own[m]; });
+      now[v] = direction.now, next[v] = direction.next;
+    });
 
-    const Words random = step.stochastic ? noise.At(lanes) : Words{};
-    for (int i = 0; i < Formula::kMoments; ++i) {
-      if (step.stochastic && leaf.moments[i].dtype == DType::kBFloat16) {
-        lanes.Write(leaf.moments[i], ToBFloat16(moments[i], random >> 16 * i & 0xffff));
+    const auto random = MakeLine([&](int) { return step.stochastic ? noise.Draw() : Words{}; });
+    Unrolled<kMoments>([&](int m) {
+      if (step.stochastic && leaf.moments[m].dtype == DType::kBFloat16) {
+        const auto nudge = [&](int v) { return random[v] >> 16 * m & 0xffff; };
+        span.StoreBFloat16(leaf.moments[m], moments[m], nudge);
       } else {
-        lanes.Store(leaf.moments[i], moments[i]);
+        span.Store(leaf.moments[m], moments[m]);
       }
-    }
+    });
 
-    Floats result = direction.now;
-    if (leaf.params.data) {
-      const Array params{leaf.params.data, DType::kFloat32};
-      Prefetch(params, lanes);
-      result = descend(lanes.Load(params), direction.now, step.learning_rate);
-      lanes.Store(params, result);
-      if (looks_ahead) result = descend(result, direction.next, step.lookahead_rate);
+    Line result = now;
+    if (params.data) {
+      span.Store(params, result = descend(load(params), now, step.learning_rate));
+      if (step.lookahead_rate != 0) result = descend(result, next, step.lookahead_rate);
     }
-    if (leaf.out.data) lanes.Store(leaf.out, result, stream);
+    if (leaf.out.data) span.Store(leaf.out, result, stream);
   });
   if (stream) FinishStreams();
 }
@@ -123,52 +136,83 @@ template <typename Formula>
   UpdateRange<Formula>(step, leaf, begin, end, position);
 }
 
-// Element i goes to partial sum i % 32 whatever the vector's width, which fixes the rounding.
-template <typename Values>
-double SumSquares(int64_t begin, int64_t end, Values values) {
-  constexpr int kPartials = 32;
-  SquareSums sums[kPartials / kLanes];
-  int64_t index = begin;
-  for (; index + kPartials <= end; index += kPartials) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kPartials / kLanes; ++i) {
-      sums[i].Add(values(Lanes{index + i * kLanes, kLanes}));
-    }
+// One sum for each element of a line, whatever the vector's width, which fixes the rounding.
+class Sum {
+ public:
+  void AddProducts(const Line& a, const Line& b) {
+    Unrolled([&](int v) { partials_[v].AddProduct(a[v], b[v]); });
   }
-  ForEachVector(index, end,
-                [&](Lanes lanes) { sums[(lanes.index - index) / kLanes].Add(values(lanes)); });
 
-  double partials[kPartials], total = 0;
-  static_assert(sizeof partials == sizeof sums);
-  __builtin_memcpy(partials, sums, sizeof sums);
-  for (const double partial : partials) total += partial;
-  return total;
+  double Total() const {
+    double total = 0;
+    for (const double partial : __builtin_bit_cast(Doubles, partials_).values) total += partial;
+    return total;
+  }
+
+ private:
+  struct Doubles {
+    double values[kLine];
+  };
+  WideSums partials_[kVectors];
+};
+
+double SumSquares(Array source, int64_t begin, int64_t end) {
+  Sum sum;
+  ForEachLine(begin, end, [&](Span span) {
+    span.Prefetch(source, kLonePrefetchElements);
+    const Line values = span.Load(source);
+    sum.AddProducts(values, values);
+  });
+  return sum.Total();
+}
+
+// Widening every element to double precision takes longer than reading it. The squares of
+// bfloat16 are exact in float32, so a block of them is summed there first.
+constexpr int64_t kBlock = 16 * kLine;
+
+double SumBFloat16Blocks(void* data, int64_t begin, int64_t end) {
+  const Array source{data, DType::kBFloat16};
+  Sum sum;
+  for (int64_t block = begin; block < end; block += kBlock) {
+    Line squares{};
+    for (int64_t index = block; index < block + kBlock; index += kLine) {
+      Span(index).Prefetch(source, kLonePrefetchElements);
+      const Line values = Span(index).Load(source);
+      Unrolled([&](int v) { squares[v] = Fma(values[v], values[v], squares[v]); });
+    }
+    sum.AddProducts(squares, MakeLine([](int) { return Splat(1); }));
+  }
+  return sum.Total();
 }
 
 [[gnu::flatten]] double SquaredNormLoop(const Pair& pair, int64_t begin, int64_t end) {
-  return SumSquares(begin, end, [source = pair.source](Lanes lanes) {
-    Prefetch(source, lanes, 4 * kPrefetchElements);  // A lone stream moves that much faster.
-    return lanes.Load(source);
-  });
+  if (pair.source.dtype == DType::kBFloat16) {
+    const int64_t tail = end - (end - begin) % kBlock;
+    const double blocks = SumBFloat16Blocks(pair.source.data, begin, tail);
+    // Outside this range, float32 has overflowed, or may have flushed squares that matter.
+    if (0x1p-80 < blocks && blocks < 0x1p+200) return blocks + SumSquares(pair.source, tail, end);
+  }
+  return SumSquares(pair.source, begin, end);
 }
 
 [[gnu::flatten]] double AccumulateLoop(const Pair& pair, int64_t begin, int64_t end, float scale,
                                        bool overwrite) {
   const Array source = pair.source, target{pair.target.data, DType::kFloat32};
-  return SumSquares(begin, end, [=](Lanes lanes) {
-    Prefetch(source, lanes);
-    Prefetch(target, lanes);
-    const Floats sum =
-        Fma(Splat(scale), lanes.Load(source), overwrite ? Floats{} : lanes.Load(target));
-    lanes.Store(target, sum);
-    return sum;
+  Sum sum;
+  ForEachLine(begin, end, [&](Span span) {
+    span.Prefetch(source, kPrefetchElements);
+    span.Prefetch(target, kPrefetchElements);
+    const Line values = span.Load(source), before = overwrite ? Line{} : span.Load(target);
+    const Line after = MakeLine([&](int v) { return Fma(Splat(scale), values[v], before[v]); });
+    span.Store(target, after);
+    sum.AddProducts(after, after);
   });
+  return sum.Total();
 }
 
-[[gnu::flatten]] void CastLoop(const Pair& shared_pair, int64_t begin, int64_t end) {
-  const Pair pair = shared_pair;
-  ForEachVector(begin, end,
-                [&](Lanes lanes) { lanes.Store(pair.target, lanes.Load(pair.source)); });
+[[gnu::flatten]] void CastLoop(const Pair& pair, int64_t begin, int64_t end) {
+  const Array source = pair.source, target = pair.target;
+  ForEachLine(begin, end, [&](Span span) { span.Store(target, span.Load(source)); });
 }
 
 template <typename List>

@@ -2,7 +2,7 @@
 //
 // Arithmetic and bit operations come from the compiler's vector extension. Each header in simd/
 // adds the rest, using only correctly rounded operations, so all of them give the same bits.
-// SquareSums holds one double a lane, in lane order.
+// WideSums holds one double a lane, in lane order.
 //
 // This file is compiled once for each instruction set, into a namespace of that name. Keep shared
 // inline functions (the standard library's too) out of its callers: the linker would keep a single
@@ -16,59 +16,129 @@ namespace jaxoffload::JAXOFFLOAD_ISA {
 
 inline Floats Splat(float x) { return x - Floats{}; }
 
-inline Floats FromBFloat16(Halves x) { return Floats(Widen(x) << 16); }
+// Loops advance by a cache line of 16-bit values. Taking each stage over a whole line gives the
+// processor independent work during a square root, and each branch and prefetch comes only once.
+inline constexpr int kLine = 32;
+inline constexpr int kVectors = kLine / kLanes;
 
-// Rounds up when `nudge`, below 2^16, carries into the bits that are kept.
-inline Halves ToBFloat16(Floats x, Words nudge) {
-  const Words bits = Words(x);
-  const Words quiet_nan = (bits & 0x80000000) | 0x7fc00000;
-  return Narrow((x == x ? bits + nudge : quiet_nan) >> 16);
+template <typename Vector>
+struct LineOf {
+  Vector& operator[](int v) { return vectors[v]; }
+  const Vector& operator[](int v) const { return vectors[v]; }
+  Vector vectors[kVectors];
+};
+using Line = LineOf<Floats>;
+
+// Up to 4 times in full, so that a line stays in registers.
+template <int kCount = kVectors, typename Body>
+void Unrolled(Body body) {
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) body(i);
 }
 
-inline Halves ToBFloat16(Floats x) { return ToBFloat16(x, 0x7fff + (Words(x) >> 16 & 1)); }
+template <typename Make>
+auto MakeLine(Make make) {
+  LineOf<decltype(make(0))> line;
+  Unrolled([&](int v) { line[v] = make(v); });
+  return line;
+}
 
-// `count` elements of any array, from `index` on. All but a tail have kLanes of them, and there
-// the copies below compile to single instructions.
-struct Lanes {
-  int64_t index;
-  int64_t count;
+// `count` elements of any array, from `index` on. All but a tail are a whole line, and there the
+// copies below compile to single instructions.
+class Span {
+ public:
+  Span(int64_t index, int64_t count = kLine) : index_(index), count_(count) {}
 
-  char* Address(Array array) const {
-    return static_cast<char*>(array.data) + index * (array.dtype == DType::kFloat32 ? 4 : 2);
+  char* Address(Array array) const { return static_cast<char*>(array.data) + Bytes(array, index_); }
+
+  void Prefetch(Array array, int64_t ahead) const {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(Address(array)) + Bytes(array, ahead);
+    for (int64_t byte = 0; byte < Bytes(array, kLine); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
+    }
   }
 
-  Floats Load(Array array) const {
+  Line Load(Array array) const {
     if (array.dtype == DType::kFloat32) return Read<Floats>(array);
-    const Halves bits = Read<Halves>(array);
-    return array.dtype == DType::kBFloat16 ? FromBFloat16(bits) : FromFloat16(bits);
+    const LineOf<Halves> bits = Read<Halves>(array);
+    if (array.dtype == DType::kFloat16)
+      return MakeLine([&](int v) { return FromFloat16(bits[v]); });
+    return MakeLine([&](int v) { return FromBFloat16(bits[v]); });
   }
 
-  // A streamed store bypasses the cache and so saves reading the line first. It needs whole,
-  // aligned vectors.
-  void Store(Array array, Floats x, bool stream = false) const {
-    if (array.dtype == DType::kFloat32) return Write(array, x, stream);
-    Write(array, array.dtype == DType::kBFloat16 ? ToBFloat16(x) : ToFloat16(x), stream);
+  // Rounds to nearest even. A streamed store bypasses the cache and so saves reading the line
+  // first; it needs an aligned address.
+  void Store(Array array, const Line& x, bool stream = false) const {
+    if (array.dtype == DType::kFloat32) {
+      Write<kVectors>(array, stream, [&](int v) { return Words(x[v]); });
+    } else if (array.dtype == DType::kBFloat16) {
+      StoreBFloat16(array, x, [&](int v) { return 0x7fff + (Words(x[v]) >> 16 & 1); }, stream);
+    } else {
+      Write<kVectors / 2>(array, stream, [&](int i) {
+        const Halves pair[] = {ToFloat16(x[2 * i]), ToFloat16(x[2 * i + 1])};
+        return __builtin_bit_cast(Words, pair);
+      });
+    }
+  }
+
+  // Rounds vector v up where `nudge(v)`, below 2^16, carries into the bits that are kept.
+  template <typename Nudge>
+  void StoreBFloat16(Array array, const Line& x, Nudge nudge, bool stream = false) const {
+    Write<kVectors / 2>(array, stream, [&](int i) {
+      const auto rounded = [&](int v) { return Words(x[v]) + nudge(v); };
+      const auto careful = [&](int v) {
+        return x[v] == x[v] ? rounded(v) : (Words(x[v]) & 0x80000000) | 0x7fc00000;
+      };
+      if (AnyNan(x[2 * i], x[2 * i + 1])) [[unlikely]] {
+        return UpperHalves(careful(2 * i), careful(2 * i + 1));
+      }
+      return UpperHalves(rounded(2 * i), rounded(2 * i + 1));
+    });
+  }
+
+ private:
+  static int64_t Bytes(Array array, int64_t count) {
+    return count * (array.dtype == DType::kFloat32 ? 4 : 2);
   }
 
   template <typename Vector>
-  Vector Read(Array array) const {
-    Vector x{};
-    __builtin_memcpy(&x, Address(array), count * sizeof x[0]);
-    return x;
+  LineOf<Vector> Read(Array array) const {
+    LineOf<Vector> padded{};
+    const char* from = Address(array);
+    if (count_ < kLine) {
+      __builtin_memcpy(&padded, from, Bytes(array, count_));
+      return padded;
+    }
+    return MakeLine([&](int v) {
+      Vector x;
+      __builtin_memcpy(&x, from + v * sizeof x, sizeof x);
+      return x;
+    });
   }
 
-  template <typename Vector>
-  void Write(Array array, Vector x, bool stream = false) const {
-    if (stream && count == kLanes) return Stream(Address(array), x);
-    __builtin_memcpy(Address(array), &x, count * sizeof x[0]);
+  template <int kCount, typename Make>
+  void Write(Array array, bool stream, Make make) const {
+    char* const to = Address(array);
+    Words words[kCount];
+    Unrolled<kCount>([&](int i) { words[i] = make(i); });
+    if (count_ < kLine) {
+      __builtin_memcpy(to, words, Bytes(array, count_));
+    } else if (stream) {
+      Unrolled<kCount>([&](int i) { Stream(to + i * sizeof(Words), words[i]); });
+    } else {
+      Unrolled<kCount>(
+          [&](int i) { __builtin_memcpy(to + i * sizeof(Words), &words[i], sizeof(Words)); });
+    }
   }
+
+  int64_t index_, count_;
 };
 
 template <typename Body>
-void ForEachVector(int64_t begin, int64_t end, Body body) {
+void ForEachLine(int64_t begin, int64_t end, Body body) {
   int64_t index = begin;
-  for (; index + kLanes <= end; index += kLanes) body(Lanes{index, kLanes});
-  if (index < end) body(Lanes{index, end - index});
+  for (; index + kLine <= end; index += kLine) body(Span(index));
+  if (const int64_t rest = (end - index) % kLine; rest > 0) body(Span(index, rest));
 }
 
 }  // namespace jaxoffload::JAXOFFLOAD_ISA

@@ -72,7 +72,7 @@ def adam_step(
 
 
 def squared_norm(grads: Arrays) -> float:
-    """The sum of squares in double precision: not finite exactly when some element is not."""
+    """The sum of squares, in the range of a double: not finite exactly when some element is not."""
     return _native.squared_norm(_as_list(grads), indexed=_is_list(grads))
 
 

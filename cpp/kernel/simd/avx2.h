@@ -10,23 +10,31 @@ namespace jaxoffload::JAXOFFLOAD_ISA {
 
 inline Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats Sqrt(Floats x) { return _mm256_sqrt_ps(x); }
-inline Words Widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
-inline Halves Narrow(Words x) {
-  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)),
-                                 _mm256_extracti128_si256(__m256i(x), 1)));
+inline bool AnyNan(Floats a, Floats b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+}
+inline Floats FromBFloat16(Halves x) {
+  const __m256i spread = _mm256_setr_epi32(0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                           0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080);
+  return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(x)), spread));
+}
+inline Words UpperHalves(Words a, Words b) {
+  const __m256i by_lane = _mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16));
+  return Words(_mm256_permute4x64_epi64(by_lane, 0b11'01'10'00));
 }
 inline Floats FromFloat16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 inline Halves ToFloat16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-inline void Stream(void* to, Floats x) { _mm256_stream_ps(static_cast<float*>(to), x); }
-inline void Stream(void* to, Halves x) { _mm_stream_si128(static_cast<__m128i*>(to), __m128i(x)); }
+inline void Stream(void* to, Words x) {
+  _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(x));
+}
 inline void FinishStreams() { _mm_sfence(); }
 
-struct SquareSums {
-  void Add(Floats x) {
-    const __m256d first = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
-    const __m256d second = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
-    low = _mm256_fmadd_pd(first, first, low);
-    high = _mm256_fmadd_pd(second, second, high);
+struct WideSums {
+  void AddProduct(Floats a, Floats b) {
+    const auto first = [](Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); };
+    const auto second = [](Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); };
+    low = _mm256_fmadd_pd(first(a), first(b), low);
+    high = _mm256_fmadd_pd(second(a), second(b), high);
   }
   __m256d low{}, high{};
 };

@@ -10,24 +10,22 @@ namespace jaxoffload::JAXOFFLOAD_ISA {
 
 inline Floats Fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline Floats Sqrt(Floats x) { return vsqrtq_f32(x); }
-inline Words Widen(Halves x) { return vmovl_u16(x); }
-inline Halves Narrow(Words x) { return vmovn_u32(x); }
+inline bool AnyNan(Floats a, Floats b) { return vminvq_u32(Words(a == a) & Words(b == b)) == 0; }
+inline Floats FromBFloat16(Halves x) { return Floats(vshll_n_u16(x, 16)); }
+inline Words UpperHalves(Words a, Words b) {
+  return Words(vuzp2q_u16(uint16x8_t(a), uint16x8_t(b)));
+}
 inline Floats FromFloat16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 inline Halves ToFloat16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 
 // Arm cores stop allocating cache lines by themselves once they see whole lines being written.
-template <typename Vector>
-void Stream(void* to, Vector x) {
-  __builtin_memcpy(to, &x, sizeof x);
-}
+inline void Stream(void* to, Words x) { __builtin_memcpy(to, &x, sizeof x); }
 inline void FinishStreams() {}
 
-struct SquareSums {
-  void Add(Floats x) {
-    const float64x2_t first = vcvt_f64_f32(vget_low_f32(x));
-    const float64x2_t second = vcvt_high_f64_f32(x);
-    low = vfmaq_f64(low, first, first);
-    high = vfmaq_f64(high, second, second);
+struct WideSums {
+  void AddProduct(Floats a, Floats b) {
+    low = vfmaq_f64(low, vcvt_f64_f32(vget_low_f32(a)), vcvt_f64_f32(vget_low_f32(b)));
+    high = vfmaq_f64(high, vcvt_high_f64_f32(a), vcvt_high_f64_f32(b));
   }
   float64x2_t low{}, high{};
 };

@@ -8,8 +8,9 @@ namespace jaxoffload::JAXOFFLOAD_ISA {
 
 inline Floats Fma(Floats a, Floats b, Floats c) { return Floats{__builtin_fmaf(a[0], b[0], c[0])}; }
 inline Floats Sqrt(Floats x) { return Floats{__builtin_sqrtf(x[0])}; }
-inline Words Widen(Halves x) { return Words{x[0]}; }
-inline Halves Narrow(Words x) { return Halves{static_cast<uint16_t>(x[0])}; }
+inline bool AnyNan(Floats a, Floats b) { return __builtin_isunordered(a[0], b[0]); }
+inline Floats FromBFloat16(Halves x) { return Floats(Words{x[0]} << 16); }
+inline Words UpperHalves(Words a, Words b) { return a >> 16 | (b & 0xffff0000); }
 
 inline constexpr uint32_t kExponentBiasGap = (127 - 15) << 23;
 
@@ -29,21 +30,17 @@ inline Halves ToFloat16(Floats x) {
     half = 0x7c00;
   } else if (magnitude >= 0x38800000) {  // 2^-14, the smallest normal float16.
     half = (magnitude - kExponentBiasGap + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  } else {  // Next to 0.5, floats are 2^-24 apart like subnormal float16s, so the sum rounds for
-            // us.
+  } else {  // Next to 0.5, floats are 2^-24 apart like subnormal float16s, so the sum rounds.
     half = Words(Floats(Words{magnitude}) + 0.5f)[0] - 0x3f000000;
   }
-  return Narrow(Words{(bits >> 16 & 0x8000) | half});
+  return Halves{static_cast<uint16_t>((bits >> 16 & 0x8000) | half)};
 }
 
-template <typename Vector>
-void Stream(void* to, Vector x) {
-  __builtin_memcpy(to, &x, sizeof x);
-}
+inline void Stream(void* to, Words x) { __builtin_memcpy(to, &x, sizeof x); }
 inline void FinishStreams() {}
 
-struct SquareSums {
-  void Add(Floats x) { sum += static_cast<double>(x[0]) * static_cast<double>(x[0]); }
+struct WideSums {
+  void AddProduct(Floats a, Floats b) { sum += static_cast<double>(a[0]) * b[0]; }
   double sum = 0;
 };
 
