@@ -123,15 +123,18 @@ def test_shard_map_with_a_state_made_inside(placement):
 @pytest.mark.parametrize("donate", [True, False])
 def test_moments_are_updated_in_place_only_when_donated(placement, donate):
     optimizer, grads = jaxoffload.cpu_adam(), jnp.ones(4096)
-    step = jax.jit(lambda s: optimizer.update(grads, s)[1], donate_argnums=[0] * donate)
-    state = step(optimizer.init(grads))
-    assert "jaxoffload" in step.lower(state).compile().as_text()
-    before = [jnp.copy(m) for m in moments(state)]
+    step = jax.jit(lambda s, grads: optimizer.update(grads, s)[1], donate_argnums=[0] * donate)
+    state = step(optimizer.init(grads), grads)
+    compiled = step.lower(state, grads).compile()
+    assert "jaxoffload" in compiled.as_text()
+    before = [np.array(jnp.copy(m)) for m in moments(state)]
     addresses = [m.unsafe_buffer_pointer() for m in moments(state)]
-    after = [m.unsafe_buffer_pointer() for m in moments(step(state))]
+    after = [m.unsafe_buffer_pointer() for m in moments(step(state, grads))]
     if donate:
         assert after == addresses
-        assert step.lower(state).compile().memory_analysis().temp_size_in_bytes < grads.nbytes
+        # On a GPU the unused direction takes a buffer.
+        spare = grads.nbytes * (jax.default_backend() != "cpu")
+        assert compiled.memory_analysis().temp_size_in_bytes < grads.nbytes + spare
     else:
         assert not set(after) & set(addresses)
         assert_same_bits(moments(state), before)
