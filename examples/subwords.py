@@ -27,7 +27,9 @@ class Subwords:
     def byte_pairs(cls, vocabulary: dict[str, int], merges: Sequence[str]) -> Self:
         """GPT-2's kind."""
         level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-        end: dict[str, Any] = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        end: dict[str, Any] = dict.fromkeys(
+            ("single_word", "lstrip", "rstrip", "normalized"), False
+        )
         end |= {"id": vocabulary.get(END_OF_TEXT), "content": END_OF_TEXT, "special": True}
         return cls(
             {

@@ -7,7 +7,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import jaxoffload
+
 ROOT = Path(__file__).parent.parent
+PACKAGE = Path(jaxoffload.__file__).parent
 
 
 def run_python(*arguments, timeout=300, check=True, **environment):

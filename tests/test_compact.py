@@ -75,11 +75,13 @@ def test_each_step_and_position_draws_anew():
     assert len({stepped(arrays(), **key)[3].tobytes() for key in keys}) == len(keys)
 
 
-def test_non_finite_moments_stay_so(isa):
-    params, grads, mu, nu = arrays(64)
-    grads[:] = np.resize([np.nan, np.inf], 64)
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_non_finite_moments_stay_so(isa, dtype):
+    params, _, mu, nu = arrays(70)
+    grads = np.resize([np.nan, np.inf], 70).astype(dtype)
+    grads[::4].view((np.uint8, grads.itemsize))[:] = 0xFF  # The NaN that is closest to a carry.
     stepped((params, grads, mu, nu))
-    assert np.array_equal(nu.astype(np.float32), grads, equal_nan=True)
+    np.testing.assert_array_equal(nu.astype(float), grads.astype(float))
 
 
 @pytest.mark.parametrize("name", ["adamw", "lion", "adagrad"])

@@ -42,12 +42,14 @@ def test_70b_streamed():
     assert result.parameters > 70e9 and result.device_bytes <= 14 * GIB
 
 
+@pytest.mark.slow
 def test_70b_on_16_gpus_of_32_gb():
     result = plan(gpt.PRESETS["70b"], rows=8, mesh={"data": 2, "model": 8})
     assert result.device_bytes <= 30 * GIB
     assert result.bytes_down == pytest.approx(2 * result.parameters / 16, rel=0.001)
 
 
+@pytest.mark.slow
 def test_each_of_128_gpus_sends_its_share_alone():
     result = plan(gpt.PRESETS["10b"], rows=4 * 128, devices=128)
     assert result.bytes_down == pytest.approx(2 * result.parameters / 128, rel=0.001)
@@ -66,6 +68,7 @@ def test_a_late_gradient_is_named_with_advice():
     assert "params['stack']" in str(result) and "stream_params=True" in str(result)
 
 
+@pytest.mark.slow
 def test_the_example_plans():
     flags = ["--preset", "10b", "--batch-size", 1, "--plan", "a100"]
     assert "on 1 x a100" in run_python(ROOT / "examples/train_gpt_flax.py", *flags).stdout

@@ -21,6 +21,7 @@ def read_metrics(path):
     return [{key: value for key, value in r.items() if key != "seconds"} for r in records]
 
 
+@pytest.mark.slow
 def test_the_modes_train_alike(tmp_path):
     runs = {}
     for mode in ("optax", "dropin", "offload"):
@@ -36,6 +37,7 @@ def test_the_modes_train_alike(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["delayed", "dropin"])
+@pytest.mark.slow
 def test_a_resumed_run_repeats_the_whole_one(mode, tmp_path):
     metrics, folder, plot = tmp_path / "m.jsonl", tmp_path / "run", tmp_path / "plot.svg"
     (data := tmp_path / "$x^$ <b>.txt").write_text(TEXT)

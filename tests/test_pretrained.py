@@ -120,6 +120,7 @@ def test_no_network_gets_one_line(tmp_path):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_fine_tuning_from_a_folder_to_a_folder(folder, tmp_path):
     flags = ["--init-from", folder, "--export", tmp_path / "tuned", "--steps", 1]
     run_python(ROOT / "examples/train_gpt_flax.py", *flags, "--sample-tokens", 0)

@@ -115,6 +115,7 @@ def resume(folder):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.slow
 def test_when_one_is_killed_the_other_stops_and_the_run_resumes(victim, tmp_path):
     with two_processes(lambda *job: [__file__, "train_for_ever", tmp_path, *job]) as children:
         assert "saved\n" in iter(children[victim].stdout.readline, "")
@@ -126,6 +127,7 @@ def test_when_one_is_killed_the_other_stops_and_the_run_resumes(victim, tmp_path
         assert_close(run(resume, tmp_path)[0], problems.optax_loop(ADAMW, DATA, **OPTIONS))
 
 
+@pytest.mark.slow
 def test_the_example_joins_a_job(tmp_path):
     flags = ["--mesh", "2x2", "--steps", 8, "--seq-len", 8, "--sample-tokens", 2]
     flags += [

@@ -55,7 +55,7 @@ class Noise {
 };
 
 // `step` and `leaf` are private copies, which the compiler knows that no store can change.
-template <typename Formula>
+template <typename Formula, bool kHasTail>
 void UpdateRange(const Step step, const Leaf leaf, int64_t begin, int64_t end, uint64_t position) {
   constexpr int kMoments = Formula::kMoments;
   Floats coefficients[sizeof(Formula) / sizeof(Floats)];
@@ -72,7 +72,7 @@ void UpdateRange(const Step step, const Leaf leaf, int64_t begin, int64_t end, u
     return MakeLine([&](int v) { return Fma(Splat(-rate), direction[v], weights[v]); });
   };
 
-  ForEachLine(begin, end, [&](Span span) {
+  ForEachLine<kHasTail>(begin, end, [&](Span span) {
     const auto load = [&](Array array) {
       span.Prefetch(array, kPrefetchElements);
       return span.Load(array);
@@ -92,7 +92,9 @@ void UpdateRange(const Step step, const Leaf leaf, int64_t begin, int64_t end, u
     Unrolled<kMoments>([&](int m) {
       if (step.stochastic && leaf.moments[m].dtype == DType::kBFloat16) {
         const auto nudge = [&](int v) { return random[v] >> 16 * m & 0xffff; };
-        span.StoreBFloat16(leaf.moments[m], moments[m], nudge);
+        // Arithmetic hands on an operand's NaN, or makes one with no payload.
+        const bool nans_are_narrow = leaf.grads.dtype == DType::kBFloat16;
+        span.StoreBFloat16(leaf.moments[m], moments[m], nudge, false, nans_are_narrow);
       } else {
         span.Store(leaf.moments[m], moments[m]);
       }
@@ -108,12 +110,14 @@ void UpdateRange(const Step step, const Leaf leaf, int64_t begin, int64_t end, u
   if (stream) FinishStreams();
 }
 
-// The loop branches on dtypes. Given constants for them, the compiler drops those branches.
-template <typename Formula, DType kWeights, DType kMoments>
-[[gnu::flatten, gnu::noinline]] bool TryWithDTypes(Step step, Leaf leaf, int64_t begin, int64_t end,
-                                                   uint64_t position) {
+// The loop branches on dtypes and options. Given constants for them, the compiler drops those
+// branches and the registers that they hold. It takes whole lines only.
+template <typename Formula, DType kWeights, DType kMoments, bool kLooksAhead = false>
+[[gnu::flatten, gnu::noinline]] bool TrySpecialized(Step step, Leaf leaf, int64_t begin,
+                                                    int64_t end, uint64_t position) {
   constexpr bool kStochastic = kMoments == DType::kBFloat16;
   bool matches = leaf.params.data && step.stochastic == kStochastic;
+  matches &= kLooksAhead || step.lookahead_rate == 0;
   const auto fix = [&](Array& array, DType dtype) {
     matches &= !array.data || array.dtype == dtype;
     array.dtype = dtype;
@@ -122,7 +126,8 @@ template <typename Formula, DType kWeights, DType kMoments>
   fix(leaf.out, kWeights);
   for (int i = 0; i < Formula::kMoments; ++i) fix(leaf.moments[i], kMoments);
   step.stochastic = kStochastic;
-  if (matches) UpdateRange<Formula>(step, leaf, begin, end, position);
+  if (!kLooksAhead) step.lookahead_rate = 0;
+  if (matches) UpdateRange<Formula, false>(step, leaf, begin, end, position);
   return matches;
 }
 
@@ -130,10 +135,19 @@ template <typename Formula>
 [[gnu::flatten]] void UpdateLoop(const Step& step, const Leaf& leaf, int64_t begin, int64_t end,
                                  uint64_t position) {
   using enum DType;
-  if (TryWithDTypes<Formula, kBFloat16, kFloat32>(step, leaf, begin, end, position)) return;
-  if (TryWithDTypes<Formula, kBFloat16, kBFloat16>(step, leaf, begin, end, position)) return;
-  if (TryWithDTypes<Formula, kFloat32, kFloat32>(step, leaf, begin, end, position)) return;
-  UpdateRange<Formula>(step, leaf, begin, end, position);
+  constexpr bool (*kCommonCases[])(Step, Leaf, int64_t, int64_t, uint64_t) = {
+      TrySpecialized<Formula, kBFloat16, kFloat32>, TrySpecialized<Formula, kBFloat16, kBFloat16>,
+      TrySpecialized<Formula, kBFloat16, kFloat32, true>,
+      TrySpecialized<Formula, kBFloat16, kBFloat16, true>,
+      TrySpecialized<Formula, kFloat32, kFloat32>};
+  const int64_t lines = (end - begin) / kLine * kLine;
+  int64_t done = 0;
+  for (const auto attempt : kCommonCases) {
+    if (done < lines && attempt(step, leaf, begin, begin + lines, position)) done = lines;
+  }
+  if (begin + done < end) {
+    UpdateRange<Formula, true>(step, leaf, begin + done, end, position + done);
+  }
 }
 
 // One sum for each element of a line, whatever the vector's width, which fixes the rounding.

@@ -11,8 +11,9 @@ struct Direction {
   Floats next;  // A forecast of the next step's, should its gradient equal this one's.
 };
 
+template <bool kNesterov>
 struct Adam {
-  static constexpr char kName[] = "adam";
+  static constexpr const char* kName = kNesterov ? "nadam" : "adam";
   static constexpr int kMoments = 2;
   Floats b1, one_minus_b1, b2, one_minus_b2;
   Floats mu_weight, grad_weight, nu_weight;  // Bias corrections; grad_weight is Nesterov's.
@@ -22,7 +23,9 @@ struct Adam {
     const Floats mu = moments[0] = Fma(b1, moments[0], one_minus_b1 * grad);
     const Floats nu = moments[1] = Fma(b2, moments[1], one_minus_b2 * (grad * grad));
     const Floats scale = 1 / (Sqrt(Fma(nu_weight, nu, eps_root)) + eps);
-    const auto along = [&](Floats m) { return Fma(mu_weight, m, grad_weight * grad) * scale; };
+    const auto along = [&](Floats m) {
+      return (kNesterov ? Fma(mu_weight, m, grad_weight * grad) : mu_weight * m) * scale;
+    };
     return {along(mu), along(Fma(b1, mu, one_minus_b1 * grad))};  // nu hardly moves in one step.
   }
 };
@@ -58,6 +61,6 @@ struct Adagrad {
 template <typename...>
 struct RuleList {};
 
-using Rules = RuleList<Adam, Lion, Adagrad>;
+using Rules = RuleList<Adam<false>, Adam<true>, Lion, Adagrad>;
 
 }  // namespace jaxoffload::JAXOFFLOAD_ISA

@@ -81,15 +81,17 @@ class Span {
     }
   }
 
-  // Rounds vector v up where `nudge(v)`, below 2^16, carries into the bits that are kept.
+  // Rounds vector v up where `nudge(v)`, below 2^16, carries into the bits that are kept. A NaN
+  // could carry into its sign, unless `nans_are_narrow`: their lower halves are zero.
   template <typename Nudge>
-  void StoreBFloat16(Array array, const Line& x, Nudge nudge, bool stream = false) const {
+  void StoreBFloat16(Array array, const Line& x, Nudge nudge, bool stream,
+                     bool nans_are_narrow = false) const {
     Write<kVectors / 2>(array, stream, [&](int i) {
       const auto rounded = [&](int v) { return Words(x[v]) + nudge(v); };
       const auto careful = [&](int v) {
         return x[v] == x[v] ? rounded(v) : (Words(x[v]) & 0x80000000) | 0x7fc00000;
       };
-      if (AnyNan(x[2 * i], x[2 * i + 1])) [[unlikely]] {
+      if (!nans_are_narrow && AnyNan(x[2 * i], x[2 * i + 1])) [[unlikely]] {
         return UpperHalves(careful(2 * i), careful(2 * i + 1));
       }
       return UpperHalves(rounded(2 * i), rounded(2 * i + 1));
@@ -134,11 +136,11 @@ class Span {
   int64_t index_, count_;
 };
 
-template <typename Body>
+template <bool kHasTail = true, typename Body>
 void ForEachLine(int64_t begin, int64_t end, Body body) {
   int64_t index = begin;
   for (; index + kLine <= end; index += kLine) body(Span(index));
-  if (const int64_t rest = (end - index) % kLine; rest > 0) body(Span(index, rest));
+  if (const int64_t rest = (end - index) % kLine; kHasTail && rest > 0) body(Span(index, rest));
 }
 
 }  // namespace jaxoffload::JAXOFFLOAD_ISA

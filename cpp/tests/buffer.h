@@ -52,7 +52,7 @@ class Buffer {
 };
 
 inline Step AdamStep() {
-  return {.rule = FindRule("adam"),
+  return {.rule = FindRule("nadam"),
           .coefficients = {0.9f, 0.1f, 0.99f, 0.01f, 1.5f, 0.25f, 7.0f, 1e-6f, 1e-3f},
           .learning_rate = 0.01f,
           .grad_scale = 0.5f};

@@ -1,5 +1,6 @@
 """The kernel's formulas in plain JAX: for derivatives, other dtypes and other platforms."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,10 +30,11 @@ def _adam_moments(coefficients: Arrays, grad: jax.Array, mu: jax.Array, nu: jax.
 
 
 def _adam_direction(
-    coefficients: Arrays, grad: jax.Array, mu: jax.Array, nu: jax.Array
+    coefficients: Arrays, grad: jax.Array, mu: jax.Array, nu: jax.Array, nesterov: bool = False
 ) -> jax.Array:
     mu_weight, grad_weight, nu_weight, eps_root, eps = coefficients[4:]
-    return (mu_weight * mu + grad_weight * grad) / (jnp.sqrt(nu_weight * nu + eps_root) + eps)
+    momentum = mu_weight * mu + grad_weight * grad if nesterov else mu_weight * mu
+    return momentum / (jnp.sqrt(nu_weight * nu + eps_root) + eps)
 
 
 def _lion_moments(coefficients: Arrays, grad: jax.Array, mu: jax.Array) -> Arrays:
@@ -56,6 +58,7 @@ def _adagrad_direction(coefficients: Arrays, grad: jax.Array, squares: jax.Array
 
 FORMULAS = {
     "adam": Formula(_adam_moments, _adam_direction),
+    "nadam": Formula(_adam_moments, functools.partial(_adam_direction, nesterov=True)),
     "lion": Formula(_lion_moments, _lion_direction, directs_from_new_moments=False),
     "adagrad": Formula(_adagrad_moments, _adagrad_direction),
 }

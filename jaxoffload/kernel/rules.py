@@ -8,8 +8,10 @@ from typing import Any, ClassVar, Protocol
 
 
 class Rule(Protocol):
-    name: ClassVar[str]
     moments: ClassVar[tuple[str, ...]]  # As Optax's state names them.
+
+    @property
+    def name(self) -> str: ...
 
     @property
     def initial_moment(self) -> Any: ...
@@ -20,7 +22,6 @@ class Rule(Protocol):
 
 @dataclass(frozen=True)
 class Adam:
-    name: ClassVar[str] = "adam"
     moments: ClassVar[tuple[str, ...]] = ("mu", "nu")
     initial_moment: ClassVar[float] = 0.0
 
@@ -29,6 +30,10 @@ class Adam:
     eps: Any
     eps_root: Any = 0.0
     nesterov: bool = False
+
+    @property
+    def name(self) -> str:
+        return "nadam" if self.nesterov else "adam"
 
     def coefficients(self, step: Any) -> tuple[Any, ...]:
         b1, b2 = self.b1, self.b2
