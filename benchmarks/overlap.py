@@ -6,9 +6,18 @@ The CPU backend stands in for the device, with as much work as makes both phases
 import argparse
 import os
 import statistics
+import sys
 import threading
 import time
 from typing import Any
+
+# The CPU backend maps its buffers anew for every step. On small pages, that outlasts the update.
+if "GLIBC_TUNABLES" not in os.environ:
+    os.execve(
+        sys.executable,
+        [sys.executable, *sys.orig_argv[1:]],
+        os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
+    )
 
 DEVICE_CORE, HOST_CORE = sorted(os.sched_getaffinity(0))[:2]
 os.sched_setaffinity(0, {DEVICE_CORE})  # Before XLA starts its threads, which inherit this.
@@ -31,7 +40,7 @@ def loss(params: Any, rounds: int) -> jax.Array:
 
 
 def start(leaves: int, delay: jaxoffload.Delay | None) -> jaxoffload.Trainer:
-    params = [np.broadcast_to(np.float32(0.1), (1024, 1024))] * leaves
+    params = [np.broadcast_to(np.float32(0.1), (4096, 8192))] * leaves
     trainer = jaxoffload.Trainer(loss, params, jaxoffload.cpu_adamw(), clip_norm=1.0, delay=delay)
     trainer.step(1)
     for thread in threading.enumerate():
@@ -54,7 +63,7 @@ def burst(trainer: jaxoffload.Trainer, rounds: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--leaves", type=int, default=128, help="of 2^20 parameters each")
+    parser.add_argument("--leaves", type=int, default=4, help="of 2^25 parameters each")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
 
@@ -65,7 +74,7 @@ def main() -> None:
 
     runs = [{name: burst(t, work) for name, t in trainers.items()} for _ in range(args.rounds)]
     longer = {n: [max(run[n]["device"], run[n]["host"]) for run in runs] for n in trainers}
-    print(f"{hardware()}; {args.leaves} x 2^20 parameters\n")
+    print(f"{hardware()}; {args.leaves} x 2^25 parameters\n")
     print("| Trainer | Step | Device | Host | Waiting | Step / longer phase | ... run alone |")
     print("|---|---|---|---|---|---|---|")
     for name in trainers:

@@ -23,6 +23,8 @@ RATE = optax.warmup_cosine_decay_schedule(0.0, 0.02, 2, 12)
 MASK = {"layers": True, "bias": False, "head": True, "odd": False, "gain": False}
 RECIPES = [
     ("adam", {"learning_rate": 0.01}),
+    ("lion", {"learning_rate": RATE, "b1": 0.8, "weight_decay": 0.3, "mask": MASK}),
+    ("adagrad", {"learning_rate": RATE, "initial_accumulator_value": 0.2}),
     ("adam", {"learning_rate": RATE, "b1": 0.7, "eps": 1e-3, "eps_root": 1e-4, "nesterov": True}),
     ("adamw", {"learning_rate": RATE, "b2": 0.9, "weight_decay": 0.3, "mask": MASK}),
     (

@@ -185,13 +185,16 @@ double SumSquares(Array source, int64_t begin, int64_t end) {
 constexpr int64_t kBlock = 16 * kLine;
 
 double SumBFloat16Blocks(void* data, int64_t begin, int64_t end) {
+  constexpr int kStreams = 4;  // One alone keeps too few reads in flight.
   const Array source{data, DType::kBFloat16};
+  const int64_t spacing = (end - begin) / kStreams;
   Sum sum;
-  for (int64_t block = begin; block < end; block += kBlock) {
+  for (int64_t block = begin; block < begin + spacing; block += kBlock / kStreams) {
     Line squares{};
-    for (int64_t index = block; index < block + kBlock; index += kLine) {
-      Span(index).Prefetch(source, kLonePrefetchElements);
-      const Line values = Span(index).Load(source);
+    for (int i = 0; i < kBlock / kLine; ++i) {
+      const Span span(block + i % kStreams * spacing + i / kStreams * kLine);
+      span.Prefetch(source, kPrefetchElements);
+      const Line values = span.Load(source);
       Unrolled([&](int v) { squares[v] = Fma(values[v], values[v], squares[v]); });
     }
     sum.AddProducts(squares, MakeLine([](int) { return Splat(1); }));

@@ -24,7 +24,6 @@ class Compiled(NamedTuple):
     """Bytes on each GPU, and in pinned memory on its behalf."""
 
     device_bytes: int
-    device_argument_bytes: int
     pinned_bytes: int
     pinned_result_bytes: int
     pinned_scratch_bytes: int
@@ -87,7 +86,6 @@ def compile_here(module: Any, gpu: str, devices: int) -> Compiled:
 
     return Compiled(
         device_bytes=total(""),
-        device_argument_bytes=stats.argument_size_in_bytes,
         pinned_bytes=total("host_"),
         pinned_result_bytes=stats.host_output_size_in_bytes,
         pinned_scratch_bytes=stats.host_temp_size_in_bytes,

@@ -43,6 +43,7 @@ class Progress:
 
 class Job(NamedTuple):
     run: Callable[[], None]
+    release: Callable[[], None]  # Frees the gradients.
     is_delayed: bool  # Whether the device may go on meanwhile.
 
 
@@ -85,18 +86,15 @@ class Host:
             self._show_latest()
 
         def run() -> None:
-            try:
-                if self.accumulated:
-                    squares = self._accumulate(grads, 1 / scale / options.accumulate, is_first)
-                    grads.clear()
-                else:
-                    squares = self._total(lambda s: kernel.squared_norm(pieces_of(grads, s)))
-                if update:
-                    self._close_window(update, grads, squares, scale, is_delayed)
-            finally:
+            if self.accumulated:
+                squares = self._accumulate(grads, 1 / scale / options.accumulate, is_first)
                 grads.clear()
+            else:
+                squares = self._total(lambda s: kernel.squared_norm(pieces_of(grads, s)))
+            if update:
+                self._close_window(update, grads, squares, scale, is_delayed)
 
-        return Job(run, is_delayed)
+        return Job(run, grads.clear, is_delayed)
 
     def take_report(self) -> float | None:
         """The gradient norm of the last update that ended, once."""

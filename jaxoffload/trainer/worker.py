@@ -41,6 +41,9 @@ class Worker:
 
 def _run(job: Job) -> list[Phase]:
     phases: list[Phase] = []
-    with timed("update", phases):
-        job.run()
+    try:
+        with timed("update", phases):
+            job.run()
+    finally:
+        job.release()
     return phases
