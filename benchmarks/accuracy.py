@@ -53,7 +53,11 @@ def train_all(args: argparse.Namespace) -> dict[str, dict[str, np.ndarray]]:
             for seed in range(args.seeds)
         ]
         jobs = {
-            size: {name: start(config, options) for name, options in VARIANTS.items()}
+            size: {
+                name: start(config, options)
+                for name, options in VARIANTS.items()
+                if config is TINY or "state_dtype" not in options
+            }
             for size, config in MODELS.items()
         }
     return {

@@ -1,0 +1,52 @@
+"""The manual's examples run, its links lead somewhere, and its error messages exist."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import problems
+from support import PACKAGE, ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def page_to_run(page):
+    compiles = any("jaxoffload.plan(" in code for code in examples(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.compiler] * compiles)
+
+
+@pytest.mark.parametrize("page", [page_to_run(page) for page in PAGES if examples(page)])
+@pytest.mark.filterwarnings("error:jaxoffload")
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    params, batches = jax.tree.map(jnp.asarray, problems.weights()), problems.batches(4)
+    names = {"loss_fn": problems.loss, "params": params, "batches": batches}
+    before = problems.loss(params, batches[0])
+    for code in examples(page):
+        exec(compile(code, str(page), "exec"), names)
+    if "trainer" in names and names["trainer"].steps:
+        assert problems.loss(names["trainer"].params, batches[0]) < before
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / file if file else page).exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [*PACKAGE.glob("**/*.py"), *ROOT.glob("examples/*.py")]
+    source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files))
+    ours = (ROOT / "docs/troubleshooting.md").read_text().partition("## From JAX")[0]
+    quotes = re.findall(r"^\| `(.*?)` \|", ours, re.MULTILINE)
+    assert len(quotes) > 10
+    assert [part for quote in quotes for part in quote.split(" ... ") if part not in source] == []
