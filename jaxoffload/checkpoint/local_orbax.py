@@ -42,7 +42,10 @@ def _checkpointer() -> Any:
     alone = ocp.options.MultiprocessingOptions(
         primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"jaxoffload{me}"
     )
-    handlers = ocp.type_handlers.create_type_handler_registry((np.ndarray, _OwnArrays()))
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _OwnArrays()),
+        (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),  # Unused, but it warns without.
+    )
     handler = ocp.PyTreeCheckpointHandler(
         use_compression=False, multiprocessing_options=alone, type_handler_registry=handlers
     )

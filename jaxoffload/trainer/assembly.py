@@ -53,7 +53,13 @@ def assemble(
         # A run that began under Optax may have moments for leaves that are frozen now.
         frozen_names = tuple(leaf.name for leaf in model.frozen)
         is_frozen = lambda name: name.endswith(frozen_names)
-        opt_state = trees.match("opt_state", opt_state, trees.by_name(types), ignore=is_frozen)
+        try:
+            opt_state = trees.match("opt_state", opt_state, trees.by_name(types), ignore=is_frozen)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. The state must come from the same optimizer, with the same chain and "
+                "schedules, on the same tree."
+            ) from None
 
     cluster = Cluster(model.mesh)
     crew = Crew(cluster, model.mesh.local_devices)

@@ -1,5 +1,7 @@
 """The shape of a user's parameter tree: which leaves train, and how each is laid out."""
 
+import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +50,8 @@ class Model:
             if not _is_array(path, value):
                 self.constants[name] = value
                 continue
+            if getattr(getattr(value, "dtype", None), "kind", None) in tuple("OSUMm"):
+                raise TypeError(f"params{name} has dtype {value.dtype}, which JAX does not take")
             given, stored = trees.type_of(value), trees.stored_type(value)
             if wanted[position] and jax.dtypes.issubdtype(given.dtype, jnp.complexfloating):
                 raise TypeError(f"params{name} is complex, but the Trainer trains real weights")
@@ -59,7 +63,9 @@ class Model:
             leaf = Leaf(position, name, given, layout, options.stream_params and streamable)
             (self.trained if trains else self.frozen).append(leaf)
         if not self.trained:
-            raise ValueError("params has no trainable floating-point arrays")
+            selected = "" if options.trainable is None else " among those that trainable selects"
+            raise ValueError(f"params has no trainable floating-point arrays{selected}")
+        _warn_of_nnx_state(params, {leaf.name for leaf in self.trained})
 
     @property
     def arrays(self) -> list[Leaf]:
@@ -85,6 +91,13 @@ class Model:
 
     def values(self, params: Any) -> list[Any]:
         """The arrays of a tree like the first, in the order of `self.arrays`."""
+        for name, new in trees.by_name(params).items():
+            old = self.constants.get(name)
+            if isinstance(old, int | float | str) and not np.array_equal(old, new):
+                raise ValueError(
+                    f"params{name} is {new!r}, but it is compiled in as {old!r}; only arrays can "
+                    "change without a new Trainer"
+                )
         expected = {leaf.name: leaf.type for leaf in self.arrays}
         return trees.match("params", params, expected, ignore=self.constants.__contains__)
 
@@ -107,9 +120,29 @@ def _is_array(path: tuple[Any, ...], value: Any) -> bool:
     return isinstance(value, trees.ARRAYS) or (isinstance(value, float) and not in_field)
 
 
+def _warn_of_nnx_state(params: Any, trained: set[str]) -> None:
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return
+    is_state = lambda node: isinstance(node, nnx.BatchStat | nnx.RngCount)
+    for path, node in jax.tree.leaves_with_path(params, is_leaf=is_state):
+        name = jax.tree_util.keystr(path)
+        if isinstance(node, nnx.RngCount) or (is_state(node) and f"{name}.value" in trained):
+            warnings.warn(
+                f"jaxoffload: params{name} is an nnx.{type(node).__name__}, but what the forward "
+                "pass writes to params is lost. Give the Trainer the nnx.Params alone; pass the "
+                "rest to step, and return it with has_aux=True.",
+                stacklevel=1,
+            )
+            return
+
+
 def _trainable_flags(trainable: Any, params: Any) -> list[bool]:
+    if isinstance(trainable, type):
+        kind = trainable
+        is_kind = lambda node: isinstance(node, kind)
+        trainable = jax.tree.map(is_kind, params, is_leaf=is_kind)
     # A module full of booleans may be callable too.
-    if callable(trainable) and all(map(callable, jax.tree.leaves(trainable))):
+    elif callable(trainable) and all(map(callable, jax.tree.leaves(trainable))):
         trainable = trainable(params)
     try:
         flags = jax.tree.broadcast(True if trainable is None else trainable, params)

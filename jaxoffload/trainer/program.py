@@ -141,6 +141,7 @@ def _split_result(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
     loss, aux = result if has_aux else (result, None)
     if not isinstance(loss, (*trees.ARRAYS, float)) or jnp.shape(loss) != ():
         hint = "; for a pair (loss, aux), pass has_aux=True" if is_pair and not has_aux else ""
-        shapes = jax.tree.map(jnp.shape, loss)
-        raise TypeError(f"loss_fn must return a scalar loss, not one of shape {shapes}{hint}")
+        is_array = isinstance(loss, trees.ARRAYS)
+        found = f"one of shape {loss.shape}" if is_array else f"a {type(loss).__name__}"
+        raise TypeError(f"loss_fn must return a scalar loss, not {found}{hint}")
     return jnp.asarray(loss), aux

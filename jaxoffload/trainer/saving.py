@@ -64,7 +64,9 @@ def verify(
             Snapshot(host.buffers[1], metadata["looks_ahead"]),
         )
         arrays |= _snapshots(host, visible, latest)
-    stored.require_match(arrays, complete=("params", "opt_state"), convertible=("opt_state",))
+    # A Python float holds one of any precision.
+    floats = [f"extra{name}" for name, x in trees.by_name(extra).items() if type(x) is float]
+    stored.require_match(arrays, ("params", "opt_state"), convertible=("opt_state", *floats))
     host.cluster.together(lambda: stored.verify(arrays))
 
     def load() -> Any:

@@ -39,7 +39,8 @@ class Trainer:
         clip_norm: As `optax.clip_by_global_norm`.
         accumulate: How many calls of `step` are averaged into one update.
         delay: See `Delay`. Without one, `step` waits for its update.
-        trainable: A tree of booleans, or a function from `params` to one.
+        trainable: A tree of booleans, a function from `params` to one, or a class of nodes, like
+            `nnx.LoRAParam`.
         opt_state: An Optax state to continue from.
         transfer: "pinned", or the slower "callback", which needs no pinned memory.
         stream_params: Keeps the weights on the host too, and fetches each layer as it is needed.
@@ -122,6 +123,8 @@ class Trainer:
 
     def evaluate(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Returns `fn(params, *args)`, jitted, on `self.params` in the compute dtype."""
+        if not callable(fn):
+            raise TypeError(f"evaluate takes a function first, not {type(fn).__name__}")
         host = self._host
         with self._session():
             if host.latest.looks_ahead and self._evaluated is None:

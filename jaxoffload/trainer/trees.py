@@ -65,7 +65,13 @@ def match(
     ignore: Callable[[str], bool] = lambda name: False,
 ) -> list[Any]:
     """The leaves of `given` in the order of `expected`, whose names and shapes they must have."""
-    leaves = by_name(given)
+    # NNX boxes some arrays and not others, so a box's own field is not part of a name.
+    unboxed = lambda name: name.removesuffix(".value")
+    spelled = {unboxed(name): name for name in expected}
+    leaves = {
+        name if name in expected else spelled.get(unboxed(name), name): leaf
+        for name, leaf in by_name(given).items()
+    }
     for name, leaf in expected.items():
         if name not in leaves:
             raise ValueError(f"{what}{name} is missing")
