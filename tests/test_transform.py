@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 from hypothesis import given, settings
@@ -168,6 +169,17 @@ def test_restored_moments_warn_once_until_moved_back(pinned):
     assert_close(optimizer.update(X, moved), results[0])
     as_dict = jaxoffload.to_host(serialization.to_state_dict(restored))
     assert as_dict["0"]["mu"].sharding.memory_kind == "pinned_host"
+
+
+def test_to_host_mends_the_type_of_what_orbax_restores(pinned, tmp_path):
+    optimizer = jaxoffload.cpu_adam()
+    _, state = optimizer.update(X, optimizer.init(X))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        restored = jaxoffload.to_host(checkpointer.restore(tmp_path / "state", state))
+    assert {jax.typeof(m).memory_space for m in moments(restored)} == {jax.memory.Space.Host}
+    assert_same_bits(restored, state)
 
 
 def test_to_host_on_abstract_trees_and_shardings(pinned):

@@ -21,7 +21,7 @@ KERNEL_CALLS = {"cpu": calls.on_cpu, "cuda": calls.on_cuda}
 
 def lower(ctx: Any, *operands: Any, platform: str | None, **params: Any) -> Any:
     is_offloaded = all(moment.memory_space == Space.Host for moment in ctx.avals_in[2:])
-    route: Any = plain.advance
+    route: Any = plain.advance if is_offloaded or platform == "cpu" else _plain_wherever_they_are
     # Moments that are already on an accelerator are best updated there; `update` has warned.
     if is_offloaded or platform == "cpu":
         others = {str(x.dtype) for x in ctx.avals_in if x.dtype not in KERNEL_DTYPES}
@@ -35,6 +35,11 @@ def lower(ctx: Any, *operands: Any, platform: str | None, **params: Any) -> Any:
                 stacklevel=1,
             )
     return mlir.lower_fun(functools.partial(route, **params))(ctx, *operands)
+
+
+def _plain_wherever_they_are(coefficients: Any, grad: Any, *moments: Any, **params: Any) -> Any:
+    """Orbax restores pinned arrays that JAX types as the device's, and XLA will not guess."""
+    return plain.advance(coefficients, grad, *jax.device_put(moments, Space.Device), **params)
 
 
 def obstacle(platform: str | None) -> str | None:

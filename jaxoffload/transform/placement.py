@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from jaxoffload import _jax_internals, _machine
-from jaxoffload.ffi.spaces import Space, to_space
+from jaxoffload.ffi.spaces import Space, is_on_host, to_space
 
 PINNED = "pinned_host"
 STATES_WITH_MOMENTS = (optax.ScaleByAdamState, optax.ScaleByLionState, optax.ScaleByRssState)
@@ -77,7 +77,8 @@ def pin(leaf: Any) -> Any:
         sharding = jax.device_put(0, default_device()).sharding
     if _platform(sharding) == "cpu":
         _jax_internals.let_pinned_cpu_arrays_be_sharded()
-    return jax.device_put(leaf, sharding.with_memory_kind(PINNED))
+    # Orbax restores pinned arrays that JAX types as the device's. Only a copy gets the right type.
+    return jax.device_put(leaf, sharding.with_memory_kind(PINNED), may_alias=is_on_host(leaf))
 
 
 def _holds_moments(node: Any) -> bool:
