@@ -141,6 +141,22 @@ def test_moments_are_updated_in_place_only_when_donated(placement, donate):
         assert_same_bits(moments(state), before)
 
 
+@pytest.mark.parametrize("donated", [(1,), (0, 1)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_donated_moments_are_never_paired_with_weights(pinned, donated, order):
+    def step(params, state):
+        updates, state = optimizer.update(params, state)
+        return (params + updates, state)[::order]
+
+    optimizer, params = jaxoffload.cpu_adam(), jnp.ones(4096)
+    state = optimizer.init(params)
+    want = jax.device_get(jax.jit(step)(params, state))
+    addresses = [m.unsafe_buffer_pointer() for m in moments(state)]
+    got = jax.jit(step, donate_argnums=donated)(params, state)
+    assert [m.unsafe_buffer_pointer() for m in moments(got[::order][1])] == addresses
+    assert_same_bits(got, want)
+
+
 def test_moments_stay_where_init_put_them(placement):
     want = {"pinned_host" if placement == "pinned" or jax.default_backend() != "cpu" else "device"}
     optimizer = jaxoffload.cpu_adamw()

@@ -11,7 +11,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxoffload import _machine
-from jaxoffload.ffi import calls, plain
+from jaxoffload.ffi import calls, donation, plain
 from jaxoffload.ffi.spaces import Space
 from jaxoffload.kernel.rules import Adam
 
@@ -20,6 +20,7 @@ KERNEL_CALLS = {"cpu": calls.on_cpu, "cuda": calls.on_cuda}
 
 
 def lower(ctx: Any, *operands: Any, platform: str | None, **params: Any) -> Any:
+    donation.pair_within_memory_kinds(ctx.module_context.module)
     is_offloaded = all(moment.memory_space == Space.Host for moment in ctx.avals_in[2:])
     route: Any = plain.advance if is_offloaded or platform == "cpu" else _plain_wherever_they_are
     # Moments that are already on an accelerator are best updated there; `update` has warned.
