@@ -8,9 +8,11 @@ from jaxoffload import _native, kernel
 
 jax.config.update("jax_num_cpu_devices", 4)
 
-# On a GPU, test processes share the card, multiply in full float32 and repeat their results.
+# On a GPU, test processes share the card, round as the program says and repeat their results.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=true")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=true --xla_allow_excess_precision=false"
+)
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_default_matmul_precision", "highest")
 

@@ -24,6 +24,9 @@ pytestmark = [
 WRAPPERS = {
     "alone": lambda optimizer: optimizer,
     "scan": lambda optimizer: optimizer,
+    "init inside": lambda optimizer: optimizer._replace(
+        update=lambda grads, _, params: optimizer.update(grads, optimizer.init(params), params)
+    ),
     "MultiSteps": lambda optimizer: optax.MultiSteps(optimizer, 2),
     "apply_if_finite": lambda optimizer: optax.apply_if_finite(optimizer, 2),
 }
@@ -94,7 +97,7 @@ def test_a_clipped_step_takes_half_of_optaxs_memory():
     assert_moments_stay_put(hlo)
 
 
-@pytest.mark.parametrize("wrapper", ["scan", "MultiSteps", "apply_if_finite"])
+@pytest.mark.parametrize("wrapper", ["scan", "init inside", "MultiSteps", "apply_if_finite"])
 def test_inside_control_flow(wrapper):
     assert_moments_stay_put(compile_step(layers=1, width=256, wrapper=wrapper)[2])
 

@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -68,10 +69,11 @@ def test_out_is_jax_cast_bit_for_bit(isa, dtype):
     values = bits.ravel().view(np.float32)
     out = kernel.zeros(values.size, dtype)
     _native.cast([values], [out])
-    assert_same_bits(out, jnp.asarray(values).astype(dtype))
+    cast = lambda x: jax.device_put(x, jax.devices("cpu")[0]).astype(dtype)  # GPUs' NaNs differ.
+    assert_same_bits(out, cast(values))
 
     arrays = step({**problem(values.size), "params": values.copy()}, out=out)
-    assert_same_bits(out, jnp.asarray(arrays["params"]).astype(dtype))
+    assert_same_bits(out, cast(arrays["params"]))
     assert np.array_equal(np.isnan(out.astype(np.float32)), np.isnan(values))
     assert np.array_equal(np.isinf(arrays["params"]), np.isinf(values))
 

@@ -22,7 +22,9 @@ class _OwnArrays(ocp.type_handlers.NumpyHandler):
         spec = ocp.type_handlers.get_json_tspec_write(
             info, info.is_ocdbt_checkpoint, value.shape, value.shape, value.dtype, process_index=0
         )
-        stored = await tensorstore.open(spec, create=True, open=True, context=info.ts_context)
+        stored = await tensorstore.open(
+            spec, create=True, open=True, dtype=value.dtype, context=info.ts_context
+        )
         await stored.write(value, can_reference_source_data_indefinitely=True)
 
 

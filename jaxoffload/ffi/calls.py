@@ -41,6 +41,8 @@ def on_cuda(
 ) -> list[jax.Array]:
     """XLA takes all results of a call with host operands to be on the host, or, from jax 0.12, only
     the aliased ones. Moving the direction to the device suits both."""
+    # Fresh moments are one and the same zero, which jax 0.11's XLA refuses to alias twice.
+    moments = jax.lax.optimization_barrier(moments)
     *advanced, direction = _call_by_shard(coefficients, grad, moments, rule, dtype)
     return [jax.device_put(direction, Space.Device), *advanced]
 
