@@ -13,7 +13,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 4 -q $(ARGS)
 
 lint: $(VENV)/.test
-	$(BIN)/pip install -q --upgrade "pip>=25.1" && $(BIN)/pip install -q --group lint
+	$(BIN)/pip install -q "pip>=25.1" && $(BIN)/pip install -q --group lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -56,7 +56,7 @@ def train_all(args: argparse.Namespace) -> dict[str, dict[str, np.ndarray]]:
             size: {
                 name: start(config, options)
                 for name, options in VARIANTS.items()
-                if config is TINY or "state_dtype" not in options
+                if config is TINY or name in ("synchronous", "Delay()")
             }
             for size, config in MODELS.items()
         }

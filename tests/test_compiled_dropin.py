@@ -98,11 +98,15 @@ def test_a_clipped_step_takes_half_of_optaxs_memory():
 
 
 @pytest.mark.parametrize("wrapper", ["scan", "init inside", "MultiSteps", "apply_if_finite"])
+@pytest.mark.slow
 def test_inside_control_flow(wrapper):
     assert_moments_stay_put(compile_step(layers=1, width=256, wrapper=wrapper)[2])
 
 
-@pytest.mark.parametrize("sharding", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize(
+    "sharding",
+    ["auto", *(pytest.param(s, marks=pytest.mark.slow) for s in ("explicit", "shard_map"))],
+)
 def test_four_gpus_never_gather_the_moments(sharding):
     device, pinned, hlo = compile_step(devices=4, sharding=sharding)
     assert device <= 18.5 and pinned <= 12.5

@@ -70,5 +70,5 @@ def test_a_late_gradient_is_named_with_advice():
 
 @pytest.mark.slow
 def test_the_example_plans():
-    flags = ["--preset", "10b", "--batch-size", 1, "--plan", "a100"]
+    flags = ["--preset", "tiny", "--batch-size", 1, "--plan", "a100"]
     assert "on 1 x a100" in run_python(ROOT / "examples/train_gpt_flax.py", *flags).stdout

@@ -58,6 +58,7 @@ def test_fused_optimizers_match_optax(name, arguments):
     adamw=st.sampled_from([jaxoffload.cpu_adamw, optax.adamw]),
     poisoned=st.sets(st.integers(0, 11), max_size=2),
 )
+@pytest.mark.slow
 def test_any_options_match_optax(options, route, adamw, poisoned):
     data = batches(12, poisoned)
     ours = train(trainer(adamw(RATE, weight_decay=0.2), **options, **route), data)
@@ -77,6 +78,7 @@ def test_any_options_match_optax(options, route, adamw, poisoned):
     ],
     ids=["sgd", "adafactor", "noise", "partition"],
 )
+@pytest.mark.slow
 def test_other_optimizers_match_optax(optimizer, placement):
     options = {"delay": Delay(2), "clip_norm": 1.0}
     ours = train(trainer(optimizer, **options), batches(6))

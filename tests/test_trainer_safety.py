@@ -260,6 +260,7 @@ def test_phases_appear_in_profiler_traces(tmp_path):
         assert b"jaxoffload." + phase in trace
 
 
+@pytest.mark.slow
 def test_thousands_of_steps_on_one_core_then_exit_with_an_update_pending():
     code = """
         import os

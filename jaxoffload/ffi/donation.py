@@ -18,7 +18,7 @@ def pair_within_memory_kinds(module: Any) -> None:
     if DONE in module.operation.attributes:
         return
     module.operation.attributes[DONE] = ir.UnitAttr.get()
-    main = ir.SymbolTable(module.operation)["main"]
+    main: Any = ir.SymbolTable(module.operation)["main"]
     if not all(name in main.attributes for name in ("arg_attrs", "res_attrs")):
         return
     arguments, results = _dicts(main.arg_attrs), _dicts(main.result_attrs)

@@ -37,7 +37,7 @@ def on_cpu_device() -> Iterator[None]:
 
 
 def default_device() -> Any:
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.values["jax_default_device"]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
