@@ -25,7 +25,7 @@ Result OnHalves(Whole whole, Convert convert) {
 #define _mm512_cvtepu16_epi32(x) JAXOFFLOAD_ON_HALVES(__m512i, __m128i, x, _mm256_cvtepu16_epi32(h))
 #endif
 #ifndef _mm512_cvtepi32_epi16
-#define _mm512_cvtepi32_epi16(x) __builtin_convertvector(Words(x), Halves)
+#define _mm512_cvtepi32_epi16(x) __m256i(__builtin_convertvector(Words(x), Halves))
 #endif
 #ifndef _mm512_cvtps_pd
 #define _mm512_cvtps_pd(x) JAXOFFLOAD_ON_HALVES(__m512d, __m128, x, _mm256_cvtps_pd(h))
