@@ -8,6 +8,7 @@ import pytest
 
 import gpt
 import jaxoffload
+import problems
 from support import ROOT, run_python
 
 pytestmark = pytest.mark.compiler
@@ -54,6 +55,18 @@ def test_each_of_128_gpus_sends_its_share_alone():
     result = plan(gpt.PRESETS["10b"], rows=4 * 128, devices=128)
     assert result.bytes_down == pytest.approx(2 * result.parameters / 128, rel=0.001)
     assert re.search("reduce-scatter", result.hlo) and result.device_bytes <= 30 * GIB
+
+
+@pytest.mark.parametrize("stream_params", [False, True])
+def test_each_layers_gradient_lands_in_its_own_place(stream_params):
+    """Where XLA works out the addresses ahead of a backward loop, they must run backward."""
+    options = {"stream_params": stream_params, "quiet": True}
+    model = problems.loss, problems.weights(), jaxoffload.cpu_adam(), *problems.batches(1)
+    writes = re.findall(r"S\(5\)} dynamic-update-slice.*", jaxoffload.plan(*model, **options).hlo)
+    assert len(writes) == 2
+    for write in writes:
+        strides = re.findall(r'"byte_stride":"(-?\d+)"', write)
+        assert not strides or int(strides[-1]) < 0, write
 
 
 def test_a_late_gradient_is_named_with_advice():

@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 from jaxoffload import _jax_internals
 from jaxoffload.ffi import calls
 from jaxoffload.planner import gpus
-from jaxoffload.trainer.program import GPU_COMPILER_OPTIONS
+from jaxoffload.transfer.compiling import GPU_COMPILER_OPTIONS
 
 PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 

@@ -12,10 +12,9 @@ from jaxoffload.trainer import sharding, trees
 from jaxoffload.trainer.model import Leaf, Model
 from jaxoffload.trainer.options import Options
 from jaxoffload.transfer import rewrite
+from jaxoffload.transfer.compiling import jit_for
 from jaxoffload.transfer.route import Route
 
-# Without it, copies to and from the host do not overlap with compute. Not every GPU has it on.
-GPU_COMPILER_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
 EVALUATORS_KEPT = 16
 
 
@@ -46,10 +45,7 @@ class Program:
     def __init__(self, loss_fn: Callable, model: Model, options: Options, route: Route) -> None:
         self.loss_fn, self.model, self.options, self.route = loss_fn, model, options, route
         self.late: list[str] = []  # Once traced: the gradients that a loop builds up whole.
-        on_gpu = model.platform == "gpu"
-        self._jit = functools.partial(
-            jax.jit, compiler_options=GPU_COMPILER_OPTIONS if on_gpu else None
-        )
+        self._jit = jit_for(model.platform)
         results = [route.result_sharding(i) for i in range(len(model.trained))]
         replicated = jax.NamedSharding(model.mesh, jax.P())
         self.step = self._jit(self._step, out_shardings=(results, replicated, None))

@@ -1,14 +1,16 @@
 """The fast route: JAX moves arrays to and from pinned memory, and the kernel works right there."""
 
+import functools
 import os
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxoffload import kernel
+from jaxoffload.transfer.compiling import jit_for
 from jaxoffload.transfer.host_array import HostArray
 from jaxoffload.transfer.layout import Layout
 from jaxoffload.transfer.route import Staged, by_device
@@ -54,20 +56,28 @@ class PinnedRoute:
         return jax.device_put(staged.pinned, layout.host_sharding("device"), may_alias=False)
 
 
-def self_test(device: object) -> None:
+def self_test(device: Any) -> None:
     """Raises unless the route works. JAX does not promise that pinned arrays can be written."""
-    layout = Layout((256,), jax.sharding.Mesh(np.array([device]), ("data",)), jax.P())
+    layout = Layout((3, 256), jax.sharding.Mesh(np.array([device]), ("data",)), jax.P())
     route = PinnedRoute([layout])
     staged = route.stage(layout, np.float32)
-    written = np.arange(layout.size, dtype=np.float32)
+    written = np.arange(layout.size, dtype=np.float32).reshape(layout.shape)
     staged.host.assign(written)
     uploaded = route.upload(staged, layout).block_until_ready()
     staged.host.assign(-written)  # Must not reach what was uploaded.
 
-    double = jax.jit(lambda x: route.send(0, 2 * x, None), out_shardings=route.result_sharding(0))
-    (received,) = route.receive([double(uploaded)])
+    (received,) = route.receive([_send_double(layout, device.platform)(uploaded)])
     if not np.array_equal(received.pieces[0], 2 * written):
         raise RuntimeError("values written to pinned memory did not come back from the device")
+
+
+@functools.cache
+def _send_double(layout: Layout, platform: str) -> Any:
+    """Sends the last layer first, as a backward pass does."""
+    route, numbers = PinnedRoute([layout]), np.arange(layout.shape[0])
+    send = lambda _, layer: (None, route.send(0, 2 * layer[1], layer[0]))
+    backward = lambda layers: jax.lax.scan(send, None, (numbers, layers), reverse=True)[1]
+    return jit_for(platform)(backward, out_shardings=route.result_sharding(0))
 
 
 class _Memory:
