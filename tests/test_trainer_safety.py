@@ -121,7 +121,10 @@ def test_looking_changes_neither_the_run_nor_what_was_seen(route, delay, tmp_pat
         ours.params["head"][...] = 0
     ours.save(tmp_path)
 
-    assert_same_bits(state_of(ours), state_of(train(trainer(None, seeing, **options), batches(8))))
+    # For a GPU, XLA fuses a streamed layer differently, so only the same route has the same bits.
+    other = route if route.get("stream_params") and jax.default_backend() == "gpu" else {}
+    unwatched = train(trainer(None, seeing, **options, **other), batches(8))
+    assert_same_bits(state_of(ours), state_of(unwatched))
     assert_same_bits(returned[::2], returned[1::2])
     assert_same_bits(given, weights())
 
@@ -194,7 +197,15 @@ def test_a_workers_error_surfaces_once_at_the_next_call(call, monkeypatch):
     assert_same_bits(ours.params, weights())
 
 
-def test_ctrl_c_neither_waits_for_an_update_nor_tears_it(monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_neither_waits_for_an_update_nor_tears_it(monkeypatch, interruptible):
     ours, interrupted = trainer(), threading.Event()
 
     def interrupt():
