@@ -12,7 +12,7 @@ constexpr int64_t kAhead = 512;
 
 template <typename T>
 void Prefetch(const T* block, int64_t ahead) {
-  for (int64_t i = 0; i < kBlock; i += 64 / sizeof(T)) __builtin_prefetch(block + ahead + i);
+  for (int64_t i = 0; i < kBlock; i += 64 / sizeof(T)) __builtin_prefetch(block + ahead + i, 0, 2);
 }
 
 template <typename T>

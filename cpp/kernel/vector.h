@@ -51,10 +51,11 @@ class Span {
 
   char* Address(Array array) const { return static_cast<char*>(array.data) + Bytes(array, index_); }
 
+  // Into L2 only: fetching far ahead into L1 costs a tenth of the speed on Zen 4.
   void Prefetch(Array array, int64_t ahead) const {
     const uintptr_t address = reinterpret_cast<uintptr_t>(Address(array)) + Bytes(array, ahead);
     for (int64_t byte = 0; byte < Bytes(array, kLine); byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
+      __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, /*locality=*/2);
     }
   }
 
