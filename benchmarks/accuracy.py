@@ -53,11 +53,7 @@ def train_all(args: argparse.Namespace) -> dict[str, dict[str, np.ndarray]]:
             for seed in range(args.seeds)
         ]
         jobs = {
-            size: {
-                name: start(config, options)
-                for name, options in VARIANTS.items()
-                if config is TINY or name in ("synchronous", "Delay()")
-            }
+            size: {name: start(config, options) for name, options in VARIANTS.items()}
             for size, config in MODELS.items()
         }
     return {
