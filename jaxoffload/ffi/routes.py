@@ -76,7 +76,7 @@ def self_test(device: Any) -> None:
         rng = np.random.default_rng(0)
         grad, *moments = rng.uniform(0.1, 1, (3, 7, 111)).astype(np.float32)
         coefficients = np.array(Adam(0.9, 0.99, 1e-8).coefficients(3), np.float32)
-        options = {"rule": "adam", "dtype": jnp.dtype(jnp.float32)}
+        options: dict[str, Any] = {"rule": "adam", "dtype": jnp.dtype(jnp.float32)}
         on_device = jax.device_put((coefficients, grad, *moments), device)
         want = jax.jit(functools.partial(plain.advance, **options))(*on_device)
 

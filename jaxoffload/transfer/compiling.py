@@ -16,6 +16,6 @@ if jaxlib.version.__version_info__ < (0, 11, 1):
     GPU_COMPILER_OPTIONS["xla_disable_hlo_passes"] = "dynamic-slice-annotator"
 
 
-def jit_for(platform: str) -> Callable[..., Any]:
+def jit_for(platform: str | None) -> Callable[..., Any]:
     options = GPU_COMPILER_OPTIONS if platform == "gpu" else None
     return functools.partial(jax.jit, compiler_options=options)
