@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ import pytest
 
 import jaxoffload
 from jaxoffload import CheckpointError, Delay
-from jaxoffload.checkpoint import manifest, parts, writer
+from jaxoffload.checkpoint import local_orbax, manifest, parts, writer
 from problems import batches, state_of, train, trainer, weights
 from support import assert_close, assert_same_bits, run_code
 
@@ -188,6 +189,23 @@ ours.save(sys.argv[1], keep=1)
     assert_same_bits(state_of(ours), state_of(train(trainer(), batches(1))))
     ours.save(tmp_path, keep=1)
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-000002"]
+
+
+def test_a_failed_save_leaves_no_write_under_way(tmp_path, monkeypatch):
+    begun, ended = [], []
+
+    async def write(self, value, info):
+        begun.append(info.name)
+        if len(begun) == 1:
+            raise OSError("No space left on device")
+        await asyncio.sleep(0.2)
+        ended.append(info.name)
+
+    monkeypatch.setattr(local_orbax._OwnArrays, "_write", write)
+    with pytest.raises(OSError, match="No space left"):
+        trainer().save(tmp_path)
+    assert ended and sorted(ended) == sorted(begun[1:])
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path):

@@ -15,7 +15,10 @@ class _OwnArrays(ocp.type_handlers.NumpyHandler):
     """Orbax takes NumPy arrays for replicas, and would write them on process 0 only."""
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
-        await asyncio.gather(*map(self._write, values, infos))
+        # If one fails, the rest must end too, or they would write into the retry's folder.
+        for error in await asyncio.gather(*map(self._write, values, infos), return_exceptions=True):
+            if error is not None:
+                raise error
         return []
 
     async def _write(self, value: np.ndarray, info: Any) -> None:
