@@ -10,7 +10,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/train_gpt_flax.py $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 -q $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/pip install -q "pip>=25.1" && $(BIN)/pip install -q --group lint

@@ -105,5 +105,6 @@ def test_training_never_sees_the_held_out_text():
     assert np.array_equal(text.validation_batches(2, 5), [[np.arange(153, 170)] * 2])
 
 
+@pytest.mark.slow
 def test_nnx_example_learns():
     assert float(run_python(ROOT / "examples/train_nnx.py").stdout.split()[-1]) > 0.95
