@@ -53,7 +53,11 @@ def train_all(args: argparse.Namespace) -> dict[str, dict[str, np.ndarray]]:
             for seed in range(args.seeds)
         ]
         jobs = {
-            size: {name: start(config, options) for name, options in VARIANTS.items()}
+            size: {
+                name: start(config, options)
+                for name, options in VARIANTS.items()
+                if config is TINY or name in ("synchronous", "Delay()")
+            }
             for size, config in MODELS.items()
         }
     return {
@@ -84,8 +88,9 @@ def main() -> None:
             )
             if "state_dtype" not in VARIANTS[name]:
                 steps = np.linspace(0, args.steps, len(mean) + 1)[1:]
-                axes.plot(steps, mean, label=name)
-                axes.fill_between(steps, curves.min(0), curves.max(0), alpha=0.2)
+                color = f"C{list(VARIANTS).index(name)}"
+                axes.plot(steps, mean, label=name, color=color)
+                axes.fill_between(steps, curves.min(0), curves.max(0), color=color, alpha=0.2, lw=0)
         axes.set(title=f"{size}, {args.seeds} seeds", xlabel="step", ylabel="validation loss")
         axes.legend()
     if args.plot:

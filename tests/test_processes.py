@@ -31,6 +31,8 @@ def two_processes(command):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     environment = child_environment(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+    # On jax 0.12, a CPU collective can hang if only one process has it from the cache.
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with contextlib.ExitStack() as stack:
         children = []
