@@ -121,10 +121,7 @@ def test_looking_changes_neither_the_run_nor_what_was_seen(route, delay, tmp_pat
         ours.params["head"][...] = 0
     ours.save(tmp_path)
 
-    # For a GPU, XLA fuses a streamed layer differently, so only the same route has the same bits.
-    other = route if route.get("stream_params") and jax.default_backend() == "gpu" else {}
-    unwatched = train(trainer(None, seeing, **options, **other), batches(8))
-    assert_same_bits(state_of(ours), state_of(unwatched))
+    assert_same_bits(state_of(ours), state_of(train(trainer(None, seeing, **options), batches(8))))
     assert_same_bits(returned[::2], returned[1::2])
     assert_same_bits(given, weights())
 
