@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxoffload import _jax_internals
+from jaxoffload._compat import internals
 
 # For a process that is alive but stuck. The runtime's heartbeats notice a dead one much sooner.
 PATIENCE_MS = 30 * 60 * 1000
@@ -39,7 +39,7 @@ class Cluster:
         """Every process's `value`, which must fit in JSON, in order of rank."""
         if self.size == 1:
             return [value]
-        client, turn = _jax_internals.coordination_client(), next(self._rounds)
+        client, turn = internals.coordination_client(), next(self._rounds)
         with self.watching_peers():
             client.key_value_set(f"{self._name}/{turn}/{self.rank}", json.dumps([self.rank, value]))
             client.wait_at_barrier(self._name, PATIENCE_MS, self.processes)

@@ -13,10 +13,10 @@ import optax
 
 from jaxoffload import _machine, kernel
 from jaxoffload._machine import format_bytes
+from jaxoffload.device import pinned
 from jaxoffload.ffi import routes
 from jaxoffload.planner import compiler
 from jaxoffload.trainer import Trainer
-from jaxoffload.transfer import pinned
 from jaxoffload.transform import cpu_adam
 from jaxoffload.transform.placement import default_device, offloads
 

@@ -13,10 +13,10 @@ from jax import P
 
 import jaxoffload
 import problems
-from jaxoffload.trainer import cores
-from jaxoffload.trainer.cores import Team
-from jaxoffload.transfer.host_array import HostArray
-from jaxoffload.transfer.layout import Layout
+from jaxoffload.engine import cores
+from jaxoffload.engine.cores import Team
+from jaxoffload.state.host_array import HostArray
+from jaxoffload.state.layout import Layout
 from problems import batches, state_of, train
 from support import assert_close, assert_same_bits
 

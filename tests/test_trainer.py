@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import jaxoffload
 from jaxoffload import Delay
-from jaxoffload.trainer import loss_scale
-from jaxoffload.transfer import pinned
+from jaxoffload.device import pinned
+from jaxoffload.engine import loss_scale
 from problems import batches, grad, loss, optax_loop, state_of, train, trainer, weights
 from support import assert_close, assert_same_bits
 

@@ -14,7 +14,7 @@ import pytest
 
 import jaxoffload
 from jaxoffload import Delay, _native
-from jaxoffload.transfer import callback, pinned
+from jaxoffload.device import callback, pinned
 from problems import batches, grad, loss, state_of, train, trainer, weights
 from support import assert_close, assert_same_bits, run_code
 

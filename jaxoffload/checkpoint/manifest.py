@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxoffload.transfer.boxes import Box
+from jaxoffload.state.boxes import Box
 
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"

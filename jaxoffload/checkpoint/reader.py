@@ -10,8 +10,8 @@ import numpy as np
 from jaxoffload._cluster import Cluster
 from jaxoffload.checkpoint import folders, manifest, parts
 from jaxoffload.checkpoint.manifest import Block, CheckpointError
-from jaxoffload.transfer import boxes
-from jaxoffload.transfer.host_array import HostArray
+from jaxoffload.state import boxes
+from jaxoffload.state.host_array import HostArray
 
 Named = Mapping[str, HostArray]
 

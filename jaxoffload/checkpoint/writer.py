@@ -11,8 +11,8 @@ import numpy as np
 from jaxoffload._cluster import Cluster, PeerError
 from jaxoffload.checkpoint import folders, manifest, parts
 from jaxoffload.checkpoint.manifest import Block, Manifest
-from jaxoffload.transfer import boxes
-from jaxoffload.transfer.host_array import HostArray
+from jaxoffload.state import boxes
+from jaxoffload.state.host_array import HostArray
 
 # Orbax holds a few copies of a part, so a part is a small fraction of the state, within reason.
 PARTS_WANTED = 128

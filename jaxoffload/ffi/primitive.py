@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxoffload import _jax_internals
+from jaxoffload._compat import internals
 from jaxoffload.ffi import plain, routes
 from jaxoffload.ffi.spaces import Space, on_device, to_space
 
@@ -95,7 +95,7 @@ def _batch(
 
 ad.primitive_jvps[advance_p] = _differentiate
 batching.primitive_batchers[advance_p] = _batch
-_jax_internals.lower_with_devices(advance_p)
+internals.lower_with_devices(advance_p)
 for _platform in ("cpu", "cuda", None):
     _lower = functools.partial(routes.lower, platform=_platform)
     mlir.register_lowering(advance_p, _lower, platform=_platform, cacheable=False)

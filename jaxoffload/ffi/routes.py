@@ -11,7 +11,8 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxoffload import _machine
-from jaxoffload.ffi import calls, donation, plain
+from jaxoffload._compat import donation
+from jaxoffload.ffi import calls, plain
 from jaxoffload.ffi.spaces import Space
 from jaxoffload.kernel.rules import Adam
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.interpreters import mlir
 
-from jaxoffload import _jax_internals
+from jaxoffload._compat import internals
+from jaxoffload.device.compiling import GPU_COMPILER_OPTIONS
 from jaxoffload.ffi import calls
 from jaxoffload.planner import gpus
-from jaxoffload.transfer.compiling import GPU_COMPILER_OPTIONS
 
 PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 
@@ -71,13 +71,13 @@ def compile_here(module: Any, gpu: str, devices: int) -> Compiled:
         platform="cuda", target_config=config, topology=f"1x1x{devices}"
     )
     try:
-        executable = _jax_internals.compile_module(module, topology.devices, GPU_COMPILER_OPTIONS)
+        executable = internals.compile_module(module, topology.devices, GPU_COMPILER_OPTIONS)
     except jax.errors.JaxRuntimeError as error:
         if "No supported config" not in str(error):
             raise
         # Some matrix products have no kernel until one is tuned on a GPU. cuBLAS takes them all.
         options = GPU_COMPILER_OPTIONS | {"xla_gpu_enable_triton_gemm": False}
-        executable = _jax_internals.compile_module(module, topology.devices, options)
+        executable = internals.compile_module(module, topology.devices, options)
     stats = executable.get_compiled_memory_stats()
 
     def total(prefix: str) -> int:

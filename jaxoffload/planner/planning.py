@@ -8,13 +8,15 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxoffload import _trees
+from jaxoffload.device.pinned import PinnedRoute
+from jaxoffload.device.program import Program, wrap_arguments
+from jaxoffload.engine import footprint, optimizers
+from jaxoffload.model import sharding
+from jaxoffload.model.leaves import Leaf, Model
+from jaxoffload.model.options import Options, require_count
 from jaxoffload.planner import compiler, gpus
 from jaxoffload.planner.report import Plan
-from jaxoffload.trainer import footprint, optimizers, sharding, trees
-from jaxoffload.trainer.model import Leaf, Model
-from jaxoffload.trainer.options import Options, require_count
-from jaxoffload.trainer.program import Program, wrap_arguments
-from jaxoffload.transfer.pinned import PinnedRoute
 
 
 def plan(
@@ -85,7 +87,7 @@ def _trace(program: Program, args: Any) -> Any:
         return jax.ShapeDtypeStruct(leaf.layout.host_shape, dtype, sharding=pinned)
 
     def argument(leaf: Any) -> Any:
-        if not isinstance(leaf, trees.ARRAYS):
+        if not isinstance(leaf, _trees.ARRAYS):
             return leaf
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         return jax.ShapeDtypeStruct(

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from jaxoffload._machine import format_bytes
+from jaxoffload.device.pinned import DEFAULT_POOL_GIB, POOL_SETTING
 from jaxoffload.planner.gpus import Gpu
-from jaxoffload.transfer.pinned import DEFAULT_POOL_GIB, POOL_SETTING
 
 DEFAULT_FRACTION = 0.75  # Of a GPU's memory, that JAX takes unless told otherwise.
 LARGEST_FRACTION = 0.95  # The driver and its libraries need the rest.

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 import optax
 
-from jaxoffload import _jax_internals, _machine
+from jaxoffload import _machine
+from jaxoffload._compat import internals
 from jaxoffload.ffi.spaces import Space, is_on_host, to_space
 
 PINNED = "pinned_host"
@@ -76,7 +77,7 @@ def pin(leaf: Any) -> Any:
     if sharding is None:
         sharding = jax.device_put(0, default_device()).sharding
     if _platform(sharding) == "cpu":
-        _jax_internals.let_pinned_cpu_arrays_be_sharded()
+        internals.let_pinned_cpu_arrays_be_sharded()
     # Orbax restores pinned arrays that JAX types as the device's. Only a copy gets the right type.
     return jax.device_put(leaf, sharding.with_memory_kind(PINNED), may_alias=is_on_host(leaf))
 

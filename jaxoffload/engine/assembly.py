@@ -9,19 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoffload import _trees
 from jaxoffload._cluster import Cluster
 from jaxoffload._machine import format_bytes
-from jaxoffload.trainer import footprint, optimizers, trees
-from jaxoffload.trainer.cores import Crew
-from jaxoffload.trainer.host import Host
-from jaxoffload.trainer.model import Model
-from jaxoffload.trainer.options import Options
-from jaxoffload.trainer.program import Program
-from jaxoffload.trainer.weights import DeviceWeights, stage_trained
-from jaxoffload.transfer import pinned
-from jaxoffload.transfer.callback import CallbackRoute
-from jaxoffload.transfer.host_array import HostArray
-from jaxoffload.transfer.route import Route, Staged
+from jaxoffload.device import pinned
+from jaxoffload.device.callback import CallbackRoute
+from jaxoffload.device.program import Program
+from jaxoffload.device.route import Route, Staged
+from jaxoffload.engine import footprint, optimizers
+from jaxoffload.engine.cores import Crew
+from jaxoffload.engine.host import Host
+from jaxoffload.engine.weights import DeviceWeights, stage_trained
+from jaxoffload.model.leaves import Model
+from jaxoffload.model.options import Options
+from jaxoffload.state.host_array import HostArray
 
 log = logging.getLogger("jaxoffload")
 
@@ -54,7 +55,9 @@ def assemble(
         frozen_names = tuple(leaf.name for leaf in model.frozen)
         is_frozen = lambda name: name.endswith(frozen_names)
         try:
-            opt_state = trees.match("opt_state", opt_state, trees.by_name(types), ignore=is_frozen)
+            opt_state = _trees.match(
+                "opt_state", opt_state, _trees.by_name(types), ignore=is_frozen
+            )
         except ValueError as error:
             raise ValueError(
                 f"{error}. The state must come from the same optimizer, with the same chain and "
@@ -91,7 +94,7 @@ def assemble(
 
 def assign(arrays: list[HostArray], values: list[Any]) -> None:
     for array, value in zip(arrays, values, strict=True):
-        array.assign(trees.to_numpy(value))
+        array.assign(_trees.to_numpy(value))
 
 
 def _connect(model: Model, options: Options, cluster: Cluster, pinned_bytes: int) -> _Transport:
@@ -131,7 +134,7 @@ def _allocate(model: Model, options: Options, route: Route) -> _Transport:
     frozen = [
         route.stage(leaf.layout, leaf.type.dtype)
         if leaf.is_streamed
-        else Staged(HostArray.zeros(leaf.layout, trees.stored_type(leaf.type).dtype))
+        else Staged(HostArray.zeros(leaf.layout, _trees.stored_type(leaf.type).dtype))
         for leaf in model.frozen
     ]
     return _Transport(route, buffers, frozen)

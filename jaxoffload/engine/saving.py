@@ -8,14 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoffload import checkpoint
+from jaxoffload import _trees, checkpoint
 from jaxoffload.checkpoint import CheckpointError
-from jaxoffload.trainer import trees
-from jaxoffload.trainer.host import Host, Progress
-from jaxoffload.trainer.loss_scale import LossScale
-from jaxoffload.trainer.model import Leaf
-from jaxoffload.trainer.weights import Snapshot
-from jaxoffload.transfer.host_array import HostArray
+from jaxoffload.engine.host import Host, Progress
+from jaxoffload.engine.loss_scale import LossScale
+from jaxoffload.engine.weights import Snapshot
+from jaxoffload.model.leaves import Leaf
+from jaxoffload.state.host_array import HostArray
 
 Named = dict[str, HostArray]
 
@@ -65,7 +64,7 @@ def verify(
         )
         arrays |= _snapshots(host, visible, latest)
     # A Python float holds one of any precision.
-    floats = [f"extra{name}" for name, x in trees.by_name(extra).items() if type(x) is float]
+    floats = [f"extra{name}" for name, x in _trees.by_name(extra).items() if type(x) is float]
     stored.require_match(arrays, ("params", "opt_state"), convertible=("opt_state", *floats))
     host.cluster.together(lambda: stored.verify(arrays))
 
@@ -78,7 +77,7 @@ def verify(
             host.publish_master()
         loaded = (array.pieces[0] for array in extras.values())
         leaves, tree = jax.tree.flatten(extra)
-        return tree.unflatten(map(trees.from_numpy, loaded, leaves))
+        return tree.unflatten(map(_trees.from_numpy, loaded, leaves))
 
     return load
 
@@ -95,7 +94,7 @@ def _progress(fields: dict[str, Any], scales_loss: bool) -> Progress:
 
 
 def _lasting(host: Host, params: list[HostArray], progress: Progress) -> Named:
-    state = trees.by_name(host.optimizer.state)
+    state = _trees.by_name(host.optimizer.state)
     arrays = _named("params", host.model.arrays, params)
     arrays |= {f"opt_state{name}": array for name, array in state.items()}
     if progress.micro_batches:
@@ -114,10 +113,13 @@ def _named(group: str, leaves: Sequence[Leaf], arrays: Sequence[HostArray]) -> N
 
 def _extra_arrays(extra: Any) -> Named:
     arrays = {}
-    for name, leaf in trees.by_name(extra).items():
-        if not isinstance(leaf, (*trees.ARRAYS, int, float)) or trees.type_of(leaf).dtype == object:
+    for name, leaf in _trees.by_name(extra).items():
+        if (
+            not isinstance(leaf, (*_trees.ARRAYS, int, float))
+            or _trees.type_of(leaf).dtype == object
+        ):
             raise TypeError(f"extra{name} must be an array or a number of 64 bits, not {leaf!r}")
         if isinstance(leaf, jax.ShapeDtypeStruct):
-            leaf = np.zeros(trees.stored_type(leaf).shape, trees.stored_type(leaf).dtype)
-        arrays[f"extra{name}"] = HostArray([np.array(trees.to_numpy(leaf), order="C")])
+            leaf = np.zeros(_trees.stored_type(leaf).shape, _trees.stored_type(leaf).dtype)
+        arrays[f"extra{name}"] = HostArray([np.array(_trees.to_numpy(leaf), order="C")])
     return arrays

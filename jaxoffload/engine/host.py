@@ -15,14 +15,14 @@ import numpy as np
 
 from jaxoffload import _native, kernel
 from jaxoffload._cluster import Cluster
-from jaxoffload.trainer.cores import Crew
-from jaxoffload.trainer.loss_scale import LossScale
-from jaxoffload.trainer.model import Model
-from jaxoffload.trainer.optimizers import Gradient, HostOptimizer, Update
-from jaxoffload.trainer.options import Options
-from jaxoffload.trainer.weights import Snapshot
-from jaxoffload.transfer.host_array import HostArray, pieces_of
-from jaxoffload.transfer.route import Staged
+from jaxoffload.device.route import Staged
+from jaxoffload.engine.cores import Crew
+from jaxoffload.engine.loss_scale import LossScale
+from jaxoffload.engine.optimizers import Gradient, HostOptimizer, Update
+from jaxoffload.engine.weights import Snapshot
+from jaxoffload.model.leaves import Model
+from jaxoffload.model.options import Options
+from jaxoffload.state.host_array import HostArray, pieces_of
 
 log = logging.getLogger("jaxoffload")
 

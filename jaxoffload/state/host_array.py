@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxoffload import kernel
-from jaxoffload.transfer import boxes
-from jaxoffload.transfer.boxes import Box, Shape
-from jaxoffload.transfer.layout import Layout
+from jaxoffload.state import boxes
+from jaxoffload.state.boxes import Box, Shape
+from jaxoffload.state.layout import Layout
 
 
 @dataclass(eq=False)

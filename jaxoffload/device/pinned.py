@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxoffload import kernel
-from jaxoffload.transfer.compiling import jit_for
-from jaxoffload.transfer.host_array import HostArray
-from jaxoffload.transfer.layout import Layout
-from jaxoffload.transfer.route import Staged, by_device
+from jaxoffload.device.compiling import jit_for
+from jaxoffload.device.route import Staged, by_device
+from jaxoffload.state.host_array import HostArray
+from jaxoffload.state.layout import Layout
 
 POOL_SETTING = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 DEFAULT_POOL_GIB = 64

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxoffload import _machine
+from jaxoffload import _machine, _trees
 from jaxoffload._machine import format_bytes
-from jaxoffload.trainer import trees
-from jaxoffload.trainer.model import Model
-from jaxoffload.trainer.options import Options
+from jaxoffload.model.leaves import Model
+from jaxoffload.model.options import Options
 
 
 class Footprint(NamedTuple):
@@ -21,7 +20,7 @@ class Footprint(NamedTuple):
 
 
 def nbytes(tree: Any) -> int:
-    types = map(trees.stored_type, jax.tree.leaves(tree))
+    types = map(_trees.stored_type, jax.tree.leaves(tree))
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in types)
 
 

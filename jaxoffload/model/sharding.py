@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxoffload.trainer import trees
-from jaxoffload.transfer.layout import axes_by_dimension
+from jaxoffload import _trees
+from jaxoffload.state.layout import axes_by_dimension
 from jaxoffload.transform.placement import default_device
 
 DATA_AXIS = "data"
@@ -96,7 +96,7 @@ def argument_sharding(leaf: Any, mesh: Mesh) -> jax.sharding.Sharding:
 
 
 def place_argument(leaf: Any, mesh: Mesh) -> Any:
-    if not isinstance(leaf, trees.ARRAYS) or (mesh.size == 1 and not isinstance(leaf, jax.Array)):
+    if not isinstance(leaf, _trees.ARRAYS) or (mesh.size == 1 and not isinstance(leaf, jax.Array)):
         return leaf
     if isinstance(leaf, jax.Array) and leaf.sharding.device_set == set(mesh.devices.flat):
         if not _is_on(mesh, leaf):
@@ -106,9 +106,9 @@ def place_argument(leaf: Any, mesh: Mesh) -> Any:
     if sharding.is_fully_addressable:
         return jax.device_put(leaf, sharding)
     # Each process has the whole value. `device_put` would spend a collective on checking that.
-    stored = trees.to_numpy(leaf)
+    stored = _trees.to_numpy(leaf)
     placed = jax.make_array_from_callback(stored.shape, sharding, lambda index: stored[index])
-    return trees.from_numpy(placed, leaf)
+    return _trees.from_numpy(placed, leaf)
 
 
 def _is_on(mesh: Mesh, leaf: Any) -> bool:

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from jaxoffload import _jax_internals
-from jaxoffload.transfer.graph import Graph, Node, Value
-from jaxoffload.transfer.layout import Layout
+from jaxoffload._compat import internals
+from jaxoffload.device.graph import Graph, Node, Value
+from jaxoffload.state.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _exit(graph: Graph, result: int, sink: Sink) -> tuple[Value, _Exit] | None:
     value, deferred = graph.outputs[result], list[Node]()
     while sink.takes_layers and graph.uses[value] == 1 and (node := value.producer):
         if node.name == "scan":
-            is_stacked = node.outputs.index(value) >= _jax_internals.scan_arity(node.params)[1]
+            is_stacked = node.outputs.index(value) >= internals.scan_arity(node.params)[1]
             return (value, _Exit(result, sink, tuple(deferred))) if is_stacked else None
         if not _works_by_layer(node):
             break
@@ -155,7 +155,7 @@ class _Emitter:
         self.values.update(zip(node.outputs, outputs, strict=True))
 
     def _scan(self, node: Node, exits: dict[Value, _Exit]) -> list[Any]:
-        constant_count, carry_count = _jax_internals.scan_arity(node.params)
+        constant_count, carry_count = internals.scan_arity(node.params)
         length, reverse = node.params["length"], node.params["reverse"]
         fixed = list(map(self.on_device, node.inputs[: constant_count + carry_count]))
         stacked = node.inputs[len(fixed) :]

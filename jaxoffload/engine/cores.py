@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 
 from jaxoffload import _machine
 from jaxoffload._cluster import Cluster
-from jaxoffload.transfer.host_array import HostArray, pieces_of
-from jaxoffload.transfer.layout import Layout
+from jaxoffload.state.host_array import HostArray, pieces_of
+from jaxoffload.state.layout import Layout
 
 Result = TypeVar("Result")
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxoffload.transfer import boxes
-from jaxoffload.transfer.host_array import HostArray, views_of
+from jaxoffload.state import boxes
+from jaxoffload.state.host_array import HostArray, views_of
 
 ROUND_BYTES = 128 << 20  # What one all-gather may put on a device.
 

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxoffload.trainer import sharding, trees
-from jaxoffload.trainer.options import Options
-from jaxoffload.transfer.layout import Layout
+from jaxoffload import _trees
+from jaxoffload.model import sharding
+from jaxoffload.model.options import Options
+from jaxoffload.state.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Model:
                 continue
             if getattr(getattr(value, "dtype", None), "kind", None) in tuple("OSUMm"):
                 raise TypeError(f"params{name} has dtype {value.dtype}, which JAX does not take")
-            given, stored = trees.type_of(value), trees.stored_type(value)
+            given, stored = _trees.type_of(value), _trees.stored_type(value)
             if wanted[position] and jax.dtypes.issubdtype(given.dtype, jnp.complexfloating):
                 raise TypeError(f"params{name} is complex, but the Trainer trains real weights")
             trains = wanted[position] and jax.dtypes.issubdtype(given.dtype, jnp.floating)
@@ -91,7 +92,7 @@ class Model:
 
     def values(self, params: Any) -> list[Any]:
         """The arrays of a tree like the first, in the order of `self.arrays`."""
-        for name, new in trees.by_name(params).items():
+        for name, new in _trees.by_name(params).items():
             old = self.constants.get(name)
             if isinstance(old, int | float | str) and not np.array_equal(old, new):
                 raise ValueError(
@@ -99,13 +100,13 @@ class Model:
                     "change without a new Trainer"
                 )
         expected = {leaf.name: leaf.type for leaf in self.arrays}
-        return trees.match("params", params, expected, ignore=self.constants.__contains__)
+        return _trees.match("params", params, expected, ignore=self.constants.__contains__)
 
     def require_exact_frozen(self, values: list[Any]) -> None:
         """A frozen leaf keeps its first dtype, which must hold the new values as they are."""
         for leaf, value in zip(self.frozen, values[len(self.trained) :], strict=True):
-            dtype = trees.stored_type(leaf.type).dtype
-            if (new := trees.to_numpy(value)).dtype != dtype and (new.astype(dtype) != new).any():
+            dtype = _trees.stored_type(leaf.type).dtype
+            if (new := _trees.to_numpy(value)).dtype != dtype and (new.astype(dtype) != new).any():
                 raise TypeError(f"params{leaf.name} is frozen as {dtype}, not as {new.dtype}")
 
     def _unflatten(self, leaves: list[Leaf], values: Iterable[Any], rest: list[Any]) -> Any:
@@ -117,7 +118,7 @@ class Model:
 def _is_array(path: tuple[Any, ...], value: Any) -> bool:
     # A Python float in a dict or list is a weight; in a module's field, a setting like a drop rate.
     in_field = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
-    return isinstance(value, trees.ARRAYS) or (isinstance(value, float) and not in_field)
+    return isinstance(value, _trees.ARRAYS) or (isinstance(value, float) and not in_field)
 
 
 def _warn_of_nnx_state(params: Any, trained: set[str]) -> None:
@@ -148,7 +149,7 @@ def _trainable_flags(trainable: Any, params: Any) -> list[bool]:
         flags = jax.tree.broadcast(True if trainable is None else trainable, params)
     except ValueError as error:
         raise ValueError(f"trainable does not match params: {error}") from None
-    for name, flag in trees.by_name(flags).items():
+    for name, flag in _trees.by_name(flags).items():
         if np.shape(flag) != () or np.asarray(flag).dtype != bool:
             raise TypeError(f"trainable{name} must be True or False, not {flag!r}")
     return list(map(bool, jax.tree.leaves(flags)))

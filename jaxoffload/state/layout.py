@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxoffload.transfer import boxes
-from jaxoffload.transfer.boxes import Box, Shape
+from jaxoffload.state import boxes
+from jaxoffload.state.boxes import Box, Shape
 
 
 def axes_by_dimension(spec: PartitionSpec, ndim: int) -> list[tuple[str, ...]]:

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxoffload import _native, kernel
-from jaxoffload.trainer import trees
-from jaxoffload.trainer.collect import collect
-from jaxoffload.trainer.cores import Crew
-from jaxoffload.trainer.model import Model
-from jaxoffload.transfer.host_array import HostArray, pieces_of
+from jaxoffload import _native, _trees, kernel
+from jaxoffload.engine.cores import Crew
+from jaxoffload.model.leaves import Model
+from jaxoffload.state.collect import collect
+from jaxoffload.state.host_array import HostArray, pieces_of
 from jaxoffload.transform.aliases import Recipe
 from jaxoffload.transform.placement import on_cpu_device
 
@@ -59,7 +58,7 @@ def state_types(optimizer: Any, model: Model, state_dtype: Any) -> Any:
 
 
 def _whole(leaf: Any) -> HostArray:
-    stored = trees.stored_type(leaf)
+    stored = _trees.stored_type(leaf)
     return HostArray([kernel.zeros(stored.shape, stored.dtype)])
 
 
@@ -158,7 +157,7 @@ def _selected(mask: Any, model: Model) -> list[bool]:
     probe = optax.masked(
         optax.GradientTransformation(lambda tree: tree, optax.identity().update), mask
     )
-    kept = trees.by_name(jax.eval_shape(probe.init, model.master_types()).inner_state)
+    kept = _trees.by_name(jax.eval_shape(probe.init, model.master_types()).inner_state)
     return [leaf.name in kept for leaf in model.trained]
 
 
@@ -189,7 +188,7 @@ class JittedOptimizer:
         scale, loss = np.float32(gradient.scale), np.float32(gradient.loss)
         with on_cpu_device():
             state = jax.tree.map(
-                lambda x, like: trees.from_numpy(x.pieces[0], like), self.state, self.types
+                lambda x, like: _trees.from_numpy(x.pieces[0], like), self.state, self.types
             )
             # Nothing is written until all is computed, so a failure leaves the state as it was.
             params, ahead, state = jax.block_until_ready(
@@ -220,4 +219,4 @@ class JittedOptimizer:
         )
 
     def _store(self, state: Any) -> None:
-        jax.tree.map(lambda array, leaf: array.assign(trees.to_numpy(leaf)), self.state, state)
+        jax.tree.map(lambda array, leaf: array.assign(_trees.to_numpy(leaf)), self.state, state)

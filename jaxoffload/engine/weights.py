@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from jaxoffload import _machine, _native
-from jaxoffload.trainer.model import Leaf, Model
-from jaxoffload.trainer.program import Program
-from jaxoffload.transfer.callback import upload_pieces
-from jaxoffload.transfer.host_array import HostArray, pieces_of
-from jaxoffload.transfer.layout import Layout
-from jaxoffload.transfer.route import Route, Staged
+from jaxoffload.device.callback import upload_pieces
+from jaxoffload.device.program import Program
+from jaxoffload.device.route import Route, Staged
+from jaxoffload.model.leaves import Leaf, Model
+from jaxoffload.state.host_array import HostArray, pieces_of
+from jaxoffload.state.layout import Layout
 
 TRIM_FROM_PARAMETERS = 1 << 22
 

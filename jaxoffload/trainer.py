@@ -11,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxoffload.trainer import assembly, optimizers, saving, trees
-from jaxoffload.trainer.collect import collect
-from jaxoffload.trainer.options import Delay, Options, require_count
-from jaxoffload.trainer.results import Phase, StepResult, timed
-from jaxoffload.trainer.weights import Snapshot, stage_trained
-from jaxoffload.trainer.worker import Worker
+from jaxoffload import _trees
+from jaxoffload.engine import assembly, optimizers, saving
+from jaxoffload.engine.results import Phase, StepResult, timed
+from jaxoffload.engine.weights import Snapshot, stage_trained
+from jaxoffload.engine.worker import Worker
+from jaxoffload.model.options import Delay, Options, require_count
+from jaxoffload.state.collect import collect
+
+__all__ = ["Delay", "StepResult", "Trainer"]
 
 
 class Trainer:
@@ -140,13 +143,13 @@ class Trainer:
         """A NumPy copy of the float32 master weights, and of the frozen leaves as given."""
         with self._session(needs_device=False):
             types = (leaf.type for leaf in self._model.arrays)
-            return self._model.tree(map(trees.from_numpy, map(collect, self._arrays()), types))
+            return self._model.tree(map(_trees.from_numpy, map(collect, self._arrays()), types))
 
     @property
     def opt_state(self) -> Any:
         """A NumPy copy of the state, in Optax's own tree. Frozen leaves are None in it."""
         with self._session(needs_device=False):
-            restore = lambda array, like: trees.from_numpy(collect(array), like)
+            restore = lambda array, like: _trees.from_numpy(collect(array), like)
             return jax.tree.map(restore, self._host.optimizer.state, self._state_types)
 
     @property

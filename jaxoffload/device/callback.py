@@ -11,10 +11,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from numpy.typing import DTypeLike
 
-from jaxoffload import _jax_internals
-from jaxoffload.transfer.host_array import HostArray
-from jaxoffload.transfer.layout import Layout
-from jaxoffload.transfer.route import Staged, by_device
+from jaxoffload._compat import internals
+from jaxoffload.device.route import Staged, by_device
+from jaxoffload.state.host_array import HostArray
+from jaxoffload.state.layout import Layout
 
 WHOLE_LEAF = -1
 
@@ -115,7 +115,7 @@ def _lower_deliver(ctx: Any, *operands: Any, store: Callable) -> Any:
         store(*arrays)
         return (np.zeros(1, np.int32),)
 
-    sharding = _jax_internals.callback_sharding(ctx)
+    sharding = internals.callback_sharding(ctx)
     results, _, _ = mlir.emit_python_callback(
         ctx,
         callback,

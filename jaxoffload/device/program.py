@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxoffload.trainer import sharding, trees
-from jaxoffload.trainer.model import Leaf, Model
-from jaxoffload.trainer.options import Options
-from jaxoffload.transfer import rewrite
-from jaxoffload.transfer.compiling import jit_for
-from jaxoffload.transfer.route import Route
+from jaxoffload import _trees
+from jaxoffload.device import rewrite
+from jaxoffload.device.compiling import jit_for
+from jaxoffload.device.route import Route
+from jaxoffload.model import sharding
+from jaxoffload.model.leaves import Leaf, Model
+from jaxoffload.model.options import Options
 
 EVALUATORS_KEPT = 16
 
@@ -28,7 +29,7 @@ def wrap_arguments(args: Any, place: Callable[[Any], Any]) -> Any:
     """Arrays and numbers are traced. Anything else, such as a flag or a string, is a constant."""
 
     def wrap(leaf: Any) -> Any:
-        traced = isinstance(leaf, (*trees.ARRAYS, int, float, complex)) and type(leaf) is not bool
+        traced = isinstance(leaf, (*_trees.ARRAYS, int, float, complex)) and type(leaf) is not bool
         return place(leaf) if traced else _Static(leaf)
 
     return jax.tree.map(wrap, args)
@@ -79,7 +80,7 @@ class Program:
 
     def device_type(self, leaf: Leaf) -> jax.ShapeDtypeStruct:
         """The leaf as the user's function sees it, but for random keys, which travel as bits."""
-        dtype = self.options.compute_dtype if leaf.is_float else trees.stored_type(leaf.type).dtype
+        dtype = self.options.compute_dtype if leaf.is_float else _trees.stored_type(leaf.type).dtype
         return jax.ShapeDtypeStruct(
             leaf.layout.shape,
             jax.dtypes.canonicalize_dtype(dtype),
@@ -115,7 +116,7 @@ class Program:
 
     def _params(self, weights: Sequence[jax.Array]) -> Any:
         leaves = self.model.arrays
-        return self.model.tree(map(trees.from_numpy, weights, (leaf.type for leaf in leaves)))
+        return self.model.tree(map(_trees.from_numpy, weights, (leaf.type for leaf in leaves)))
 
     def _emit(
         self, fn: Callable, weights: list[jax.Array], sinks: dict[int, rewrite.Sink]
@@ -135,9 +136,9 @@ def _split_result(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
     if has_aux and not is_pair:
         raise TypeError("with has_aux=True, loss_fn must return a pair (loss, aux)")
     loss, aux = result if has_aux else (result, None)
-    if not isinstance(loss, (*trees.ARRAYS, float)) or jnp.shape(loss) != ():
+    if not isinstance(loss, (*_trees.ARRAYS, float)) or jnp.shape(loss) != ():
         hint = "; for a pair (loss, aux), pass has_aux=True" if is_pair and not has_aux else ""
-        is_array = isinstance(loss, trees.ARRAYS)
+        is_array = isinstance(loss, _trees.ARRAYS)
         found = f"one of shape {loss.shape}" if is_array else f"a {type(loss).__name__}"
         raise TypeError(f"loss_fn must return a scalar loss, not {found}{hint}")
     return jnp.asarray(loss), aux

@@ -2,8 +2,8 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from jaxoffload.trainer.host import Job
-from jaxoffload.trainer.results import Phase, timed
+from jaxoffload.engine.host import Job
+from jaxoffload.engine.results import Phase, timed
 
 
 class Worker:

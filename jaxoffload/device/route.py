@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Protocol
 import jax
 from numpy.typing import DTypeLike
 
-from jaxoffload.transfer.host_array import HostArray
-from jaxoffload.transfer.layout import Layout
+from jaxoffload.state.host_array import HostArray
+from jaxoffload.state.layout import Layout
 
 
 @dataclass(eq=False)

@@ -1,0 +1,1 @@
+"""What the device runs, and how gradients and weights get to the host and back."""

@@ -1,0 +1,1 @@
+"""The host's side of training: from a gradient to new weights."""

@@ -1,0 +1,1 @@
+"""What the user asked for: the tree of weights, its place on the mesh, and the options."""
