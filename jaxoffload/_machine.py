@@ -9,6 +9,14 @@ from pathlib import Path
 ROOT = Path("/")
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
+# A cgroup's limits, and what counts against each. The rest of its usage is file cache, which
+# makes way. Past memory.high a process is not killed, but slowed almost to a halt.
+_MEMORY_LIMITS = {
+    "memory.max": ("anon", "shmem"),
+    "memory.high": ("anon", "shmem"),
+    "memory.limit_in_bytes": ("total_rss", "total_shmem"),  # Version 1.
+}
+
 
 def switch(name: str) -> bool:
     if (value := os.environ.get(name) or "0") not in ("0", "1"):
@@ -50,12 +58,11 @@ def memory_limit() -> tuple[int, str]:
     else:
         limits = [(available * 1024, "the host's available memory")]
     for group in _cgroups("memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            # The rest of a cgroup's usage is file cache, which makes way.
-            usage = _table(group / "memory.stat")
-            held = sum(usage.get(key, 0) for key in ("anon", "shmem", "total_rss", "total_shmem"))
-            limits.append((max(int(limit[0]) - held, 0), f"the memory limit of cgroup {group}"))
+        usage = _table(group / "memory.stat")
+        for file, counters in _MEMORY_LIMITS.items():
+            if (limit := _read(group / file).strip()).isdigit():
+                left = int(limit) - sum(usage.get(counter, 0) for counter in counters)
+                limits.append((max(left, 0), f"the memory limit of cgroup {group} ({file})"))
     return min(limits)
 
 

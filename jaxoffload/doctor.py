@@ -13,7 +13,7 @@ import optax
 
 from jaxoffload import _machine, kernel
 from jaxoffload._machine import format_bytes
-from jaxoffload.device import pinned
+from jaxoffload.device import pool
 from jaxoffload.ffi import routes
 from jaxoffload.planner import compiler
 from jaxoffload.trainer import Trainer
@@ -64,7 +64,7 @@ def _host_memory() -> str:
     available, limit = _machine.memory_limit()
     return (
         f"{format_bytes(available)} free, by {limit}; "
-        f"JAX pins up to {format_bytes(pinned.pool_limit())} ({pinned.POOL_SETTING})"
+        f"JAX pins up to {format_bytes(pool.limit())} for each GPU ({pool.SETTING})"
     )
 
 

@@ -97,6 +97,22 @@ def test_limits_of_cgroup_v2_ancestors(fake_system):
     assert _machine.memory_limit()[0] == 4000
 
 
+@pytest.mark.parametrize(
+    "high, left, file", [("3000", 1800, "high"), ("max", 3800, "max"), ("1000", 0, "high")]
+)
+def test_the_lower_of_a_cgroups_two_memory_limits_counts(fake_system, high, left, file):
+    fake_system(
+        {
+            "proc/self/cgroup": "0::/job\n",
+            "sys/fs/cgroup/job/memory.max": "5000\n",
+            "sys/fs/cgroup/job/memory.high": f"{high}\n",
+            "sys/fs/cgroup/job/memory.stat": "anon 1000\nfile 700\nshmem 200\n",
+        }
+    )
+    available, cause = _machine.memory_limit()
+    assert available == left and f"memory.{file}" in cause
+
+
 def test_limits_of_a_cgroup_v1_container(fake_system):
     fake_system(
         {
@@ -104,10 +120,13 @@ def test_limits_of_a_cgroup_v1_container(fake_system):
             "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000\n",
             "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
             "sys/fs/cgroup/memory/memory.limit_in_bytes": "7000\n",
+            "sys/fs/cgroup/memory/memory.stat": (
+                "cache 900\nrss 100\nshmem 500\ntotal_cache 900\ntotal_rss 300\ntotal_shmem 500\n"
+            ),
         }
     )
     assert _machine.cpu_quota() == 1
-    assert _machine.memory_limit()[0] == 7000
+    assert _machine.memory_limit()[0] == 7000 - 300 - 500
 
 
 def test_no_cgroup_limits(fake_system):

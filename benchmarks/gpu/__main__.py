@@ -36,13 +36,16 @@ def parse() -> argparse.Namespace:
 
 def run(args: argparse.Namespace, part: str, batch_size: int, **environment: str) -> dict[str, Any]:
     start = time.perf_counter()
+    inherited = dict(os.environ)
+    if "XLA_CLIENT_MEM_FRACTION" in environment:  # JAX refuses it beside its deprecated name.
+        inherited.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "findings")
         command = [sys.executable, "-m", "benchmarks.gpu.parts", str(output), args.preset]
         try:
             child = subprocess.run(
                 [*command, str(batch_size), *part.split()],
-                env=os.environ | environment,
+                env=inherited | environment,
                 capture_output=True,
                 text=True,
                 errors="replace",
@@ -85,14 +88,12 @@ def main(args: argparse.Namespace) -> bool:
             report[part] = run(args, part, args.batch_size, **sharing)
         elif limit := report["machine"].get("device_bytes"):
             fraction = f"{DEFAULT_FRACTION * args.cap_gib * 2**30 / limit:.4f}"
-            report[part] = run(
-                args, part, CAPPED_BATCH_SIZE, XLA_PYTHON_CLIENT_MEM_FRACTION=fraction
-            )
+            report[part] = run(args, part, CAPPED_BATCH_SIZE, XLA_CLIENT_MEM_FRACTION=fraction)
         else:  # The CPU backend has no cap to set.
             report[part] = run(args, part, CAPPED_BATCH_SIZE)
 
     fraction = str(DEFAULT_FRACTION)
-    report["machine"] = run(args, "machine", 1, XLA_PYTHON_CLIENT_MEM_FRACTION=fraction, **sharing)
+    report["machine"] = run(args, "machine", 1, XLA_CLIENT_MEM_FRACTION=fraction, **sharing)
     try:
         with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as threads:
             list(threads.map(run_untimed, [p for p in args.parts if p in UNTIMED + CAPPED]))

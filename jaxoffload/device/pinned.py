@@ -1,7 +1,6 @@
 """The fast route: JAX moves arrays to and from pinned memory, and the kernel works right there."""
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -14,15 +13,6 @@ from jaxoffload.device.compiling import jit_for
 from jaxoffload.device.route import Staged, by_device
 from jaxoffload.state.host_array import HostArray
 from jaxoffload.state.layout import Layout
-
-POOL_SETTING = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
-DEFAULT_POOL_GIB = 64
-
-
-def pool_limit() -> int:
-    """The bytes that XLA will pin for a process's GPUs."""
-    setting = os.environ.get(POOL_SETTING, "")
-    return (int(setting) if setting.isdecimal() else DEFAULT_POOL_GIB) << 30
 
 
 class PinnedRoute:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxoffload import _trees
 from jaxoffload._cluster import Cluster
 from jaxoffload._machine import format_bytes
-from jaxoffload.device import pinned
+from jaxoffload.device import pinned, pool
 from jaxoffload.device.callback import CallbackRoute
 from jaxoffload.device.program import Program
 from jaxoffload.device.route import Route, Staged
@@ -112,7 +112,7 @@ def _connect(model: Model, options: Options, cluster: Cluster, pinned_bytes: int
             return transport
         reason = (
             f"cannot use {format_bytes(pinned_bytes)} of pinned host memory, which "
-            f"{pinned.POOL_SETTING} caps when JAX starts: {failure}"
+            f"{pool.SETTING} caps when JAX starts: {failure}"
         )
         if options.stream_params:
             raise MemoryError(f"stream_params=True {reason}")
@@ -122,8 +122,8 @@ def _connect(model: Model, options: Options, cluster: Cluster, pinned_bytes: int
 
 def _check_pinning(model: Model, needed: int) -> None:
     device = model.mesh.local_devices[0]
-    if device.platform == "gpu" and needed > pinned.pool_limit():
-        raise MemoryError(f"the cap is {format_bytes(pinned.pool_limit())}")
+    if device.platform == "gpu" and needed > pool.limit():
+        raise MemoryError(f"the cap is {format_bytes(pool.limit())}")
     with jax.set_mesh(None):
         pinned.self_test(device)
 

@@ -1,11 +1,17 @@
-"""The GPUs that can be planned for, by their makers' nominal figures."""
+"""The GPUs that can be planned for.
+
+The data-centre cards are as XLA's own specs describe them (xla/backends/gpu/target_config/specs).
+It has none for the GeForce cards, whose memory is what CUDA reports on them.
+"""
 
 from typing import NamedTuple
 
 
 class Gpu(NamedTuple):
+    """What the compiler needs to know of a card."""
+
     name: str
-    memory_gib: int
+    memory_gib: float  # That CUDA can allocate.
     capability: tuple[int, int]
     cores: int  # Streaming multiprocessors.
     clock_ghz: float
@@ -15,7 +21,7 @@ class Gpu(NamedTuple):
 
     @property
     def memory_bytes(self) -> int:
-        return self.memory_gib << 30
+        return int(self.memory_gib * 1024) << 20
 
     def target_config(self) -> str:
         """XLA's description of the device, as a text protocol buffer."""
@@ -53,11 +59,12 @@ class Gpu(NamedTuple):
 GPUS = {
     gpu.name: gpu
     for gpu in [
-        Gpu("h100", 80, (9, 0), 132, 1.98, 3352, 50, 228),
-        Gpu("a100", 80, (8, 0), 108, 1.41, 2039, 40, 164),
-        Gpu("a100-40gb", 40, (8, 0), 108, 1.41, 1555, 40, 164),
-        Gpu("rtx4090", 24, (8, 9), 128, 2.52, 1008, 72, 100),
-        Gpu("rtx5090", 32, (12, 0), 170, 2.41, 1792, 96, 100),
+        Gpu("h100", 79.11, (9, 0), 132, 1.98, 3352, 50, 228),
+        Gpu("h200", 141.0, (9, 0), 132, 1.98, 4800, 50, 228),
+        Gpu("a100", 79.26, (8, 0), 108, 1.41, 2039, 40, 164),
+        Gpu("a100-40gb", 39.42, (8, 0), 108, 1.41, 1555, 40, 164),
+        Gpu("rtx4090", 23.64, (8, 9), 128, 2.52, 1008, 72, 100),
+        Gpu("rtx5090", 31.37, (12, 0), 170, 2.41, 1792, 96, 100),
     ]
 }
 

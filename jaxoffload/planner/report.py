@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from jaxoffload._machine import format_bytes
-from jaxoffload.device.pinned import DEFAULT_POOL_GIB, POOL_SETTING
+from jaxoffload.device import pool
 from jaxoffload.planner.gpus import Gpu
 
 DEFAULT_FRACTION = 0.75  # Of a GPU's memory, that JAX takes unless told otherwise.
 LARGEST_FRACTION = 0.95  # The driver and its libraries need the rest.
-FRACTION_SETTING = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+FRACTION_SETTING = "XLA_CLIENT_MEM_FRACTION"
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +44,7 @@ class Plan:
         ]
         title = f"{self.parameters:,} trained parameters on {self.devices} x {self.gpu.name}"
         table = [f"{name:<30}{format_bytes(size):>14}  {how}".rstrip() for name, size, how in rows]
-        return "\n".join([f"{title} ({self.gpu.memory_gib} GiB)", *table, "", *self._advice()])
+        return "\n".join([f"{title} ({self.gpu.memory_gib:g} GiB)", *table, "", *self._advice()])
 
     def _advice(self) -> list[str]:
         fraction = self.device_bytes / self.gpu.memory_bytes
@@ -65,13 +65,12 @@ class Plan:
                 f"{format_bytes(self.device_bytes - weights)} of working memory."
             )
 
-        if self.pinned_bytes > DEFAULT_POOL_GIB << 30:
+        if self.pinned_bytes / self.devices > pool.DEFAULT_GIB << 30:
             # The pool grows by powers of two.
-            limit = 2 ** math.ceil(math.log2(self.pinned_bytes / 2**30))
-            shared = ", or its share of that in each process" * (self.devices > 1)
+            limit = 2 ** math.ceil(math.log2(self.pinned_bytes / self.devices / 2**30))
             advice.append(
-                f"JAX pins at most {DEFAULT_POOL_GIB} GiB by default: "
-                f"set {POOL_SETTING}={limit}{shared}."
+                f"JAX pins at most {pool.DEFAULT_GIB} GiB for each GPU by default: "
+                f"set {pool.SETTING}={limit}."
             )
         if self.late_gradients:
             advice.append("These gradients are built up whole on the GPU before they can leave:")
