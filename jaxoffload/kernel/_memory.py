@@ -15,6 +15,7 @@ from jaxoffload._machine import format_bytes
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 OWN_MAPPING_FROM = 128 << 10
+MADV_WIPEONFORK = 18  # Linux's; Python has no name for it.
 
 # Arrays that all start on a huge page meet in the same cache sets at every index, so each starts
 # a few lines and a small page later than the one before.
@@ -23,6 +24,18 @@ _staggers = itertools.cycle(range(0, 8 * (4096 + 5 * CACHE_LINE), 4096 + 5 * CAC
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:
     """A zeroed array aligned to a cache line and, if large, on huge pages."""
+    return _allocate(shape, dtype, is_inherited=True)
+
+
+def private_zeros(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Like `zeros`, but a forked child gets zeros in place of a large array's values.
+
+    Otherwise a data loader's workers would keep the old pages, and each update would copy them.
+    """
+    return _allocate(shape, dtype, is_inherited=False)
+
+
+def _allocate(shape: int | Sequence[int], dtype: DTypeLike, is_inherited: bool) -> np.ndarray:
     dimensions = tuple(map(operator.index, np.atleast_1d(np.array(shape, object))))
     if any(length < 0 for length in dimensions):
         raise ValueError(f"shape {dimensions} has a negative length")
@@ -31,17 +44,20 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarr
         memory = np.zeros(size + CACHE_LINE, np.uint8)
         start = -memory.ctypes.data % CACHE_LINE
     else:
-        memory, start = _map_pages(size)
+        memory, start = _map_pages(size, is_inherited)
     return memory[start : start + size].view(dtype).reshape(dimensions)
 
 
-def _map_pages(size: int) -> tuple[np.ndarray, int]:
+def _map_pages(size: int, is_inherited: bool) -> tuple[np.ndarray, int]:
     """Fresh pages, which go back to the system when freed, and where the array starts in them."""
     stagger = next(_staggers)
     try:
         pages = mmap.mmap(-1, size + stagger + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {format_bytes(size)}: {error}") from None
+    if not is_inherited:
+        with contextlib.suppress(OSError):  # Before Linux 4.14, a fork only costs memory.
+            pages.madvise(MADV_WIPEONFORK)
     memory = np.frombuffer(pages, np.uint8)
     boundary = -memory.ctypes.data % HUGE_PAGE
     # Only whole huge pages: the array's tail must not make a spare 2 MiB resident.

@@ -1,71 +1,48 @@
-"""This process's share of a leaf, in host memory."""
+"""A tensor that lies in RAM just as it reads."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxoffload import kernel
-from jaxoffload.state import boxes
+from jaxoffload.kernel._memory import private_zeros
 from jaxoffload.state.boxes import Box, Shape
 from jaxoffload.state.layout import Layout
+from jaxoffload.state.tensor import Chunk, Tensor
 
 
-@dataclass(eq=False)
-class HostArray:
-    """A piece for each local device of the layout's mesh or, without a layout, the whole leaf."""
+class HostArray(Tensor):
+    """Lends views of its `pieces`: contiguous NumPy arrays, in ordinary or in pinned memory."""
 
-    pieces: list[np.ndarray]
-    layout: Layout | None = None
+    def __init__(self, pieces: list[np.ndarray], layout: Layout | None = None) -> None:
+        super().__init__(layout.shape if layout else pieces[0].shape, pieces[0].dtype, layout)
+        self.pieces = pieces
 
     @classmethod
     def zeros(cls, layout: Layout, dtype: DTypeLike) -> Self:
-        pieces = [kernel.zeros(layout.piece_shape, dtype) for _ in layout.mesh.local_devices]
+        pieces = [private_zeros(layout.piece_shape, dtype) for _ in layout.mesh.local_devices]
         return cls(pieces, layout)
 
-    @property
-    def shape(self) -> Shape:
-        return self.layout.shape if self.layout else self.pieces[0].shape
+    @classmethod
+    def whole_zeros(cls, shape: Shape, dtype: DTypeLike) -> Self:
+        """Not partitioned: each process has all of it."""
+        return cls([private_zeros(shape, dtype)])
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.pieces[0].dtype
+    def view(self, chunk: Chunk) -> np.ndarray:
+        return self.pieces[chunk.slot].reshape(-1)[chunk.begin : chunk.end]
 
-    @property
-    def is_partitioned(self) -> bool:
-        return self.layout is not None and self.layout.mesh.size > 1
+    def borrow(self, chunk: Chunk, write: bool = False) -> AbstractContextManager[np.ndarray]:
+        return contextlib.nullcontext(self.view(chunk))
 
     def regions(self) -> Iterator[tuple[Box, np.ndarray]]:
-        """The parts of the leaf that are here, each with a view of its memory."""
-        if not self.is_partitioned or self.layout is None:
-            yield boxes.whole(self.shape), self.pieces[0]
-            return
-        for device, piece in zip(self.layout.mesh.local_devices, self.pieces, strict=True):
-            yield from views_of(piece, self.layout.boxes(device))
-
-    def assign(self, leaf: np.ndarray) -> None:
-        """Copies this process's share out of the whole leaf."""
-        for box, view in self.regions():
-            np.copyto(view, leaf[boxes.index(box)], casting="unsafe")
-
-    def assemble(self) -> np.ndarray:
-        """A new array of the leaf's shape. What other processes hold is left zero."""
-        leaf = kernel.zeros(self.shape, self.dtype)
-        for box, view in self.regions():
-            leaf[boxes.index(box)] = view
-        return leaf
+        for box in self.boxes():
+            with self.lease(box) as view:
+                yield box, view
 
 
-def views_of(piece: np.ndarray, contents: list[Box]) -> Iterator[tuple[Box, np.ndarray]]:
-    start = 0
-    for box in contents:
-        stop = start + boxes.volume(box)
-        yield box, piece.reshape(-1)[start:stop].reshape(boxes.extent(box))
-        start = stop
-
-
-def pieces_of(arrays: Any, slots: Any = None) -> list[np.ndarray]:
+def pieces_of(arrays: Iterable[HostArray], slots: Sequence[int] | None = None) -> list[np.ndarray]:
     """The pieces of all `arrays` in one list, for the kernel: all, or those at `slots`."""
     return [array.pieces[i] for array in arrays for i in slots or range(len(array.pieces))]
