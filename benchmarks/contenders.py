@@ -21,7 +21,8 @@ import optax
 
 import jaxoffload
 from benchmarks.timing import Seconds
-from jaxoffload import _native, kernel
+from jaxoffload import kernel
+from jaxoffload.kernel import chunks
 from jaxoffload.kernel.rules import Rule
 
 Shapes = Sequence[tuple[int, ...]]
@@ -67,10 +68,15 @@ def ours_mixed(shapes: Shapes, state_dtype: Any = np.float32) -> Step:
 
 def ours_by_rule(shapes: Shapes, rule: Rule) -> Step:
     """Any of the kernel's optimizers, called as the Trainer calls it."""
-    moments = [(name, zero_leaves(shapes)) for name in rule.moments]
-    arrays = random_leaves(shapes), random_leaves(shapes), moments, None
-    options: Any = [0.0] * len(shapes), RATE, 1.0, 0.0, 1, None, True
-    return lambda: _native.update(rule.name, rule.coefficients(1), *arrays, *options)
+    scalars = chunks.Scalars(rule.coefficients(1), RATE, 0.0)
+    moments = [zero_leaves(shapes) for _ in rule.moments]
+    tasks = [
+        chunks.Task(grads, [params], own, None, scalars, None, 1, None)
+        for grads, params, *own in zip(
+            random_leaves(shapes), random_leaves(shapes), *moments, strict=True
+        )
+    ]
+    return lambda: chunks.update(rule.name, tasks, 1.0)
 
 
 def trainer_host_phase(shapes: Shapes) -> Step:

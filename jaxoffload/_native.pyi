@@ -2,25 +2,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxoffload.kernel.chunks import Task
+
 def update(
-    rule: str,
-    coefficients: Sequence[float],
-    params: list[np.ndarray],
-    grads: list[np.ndarray],
-    moments: Sequence[tuple[str, list[np.ndarray]]],
-    out: list[np.ndarray] | None,
-    weight_decays: Sequence[float],
-    learning_rate: float,
-    grad_scale: float,
-    lookahead_rate: float,
-    count: int,
-    positions: Sequence[np.ndarray] | None,
-    indexed: bool,
+    rule: str, tasks: Sequence[Task], grad_scale: float, moment_names: Sequence[str], indexed: bool
 ) -> None: ...
-def squared_norm(grads: list[np.ndarray], indexed: bool) -> float: ...
+def squared_norm(grads: list[np.ndarray], indexed: bool) -> tuple[float, list[float]]: ...
 def accumulate(
     sources: list[np.ndarray], targets: list[np.ndarray], scale: float, overwrite: bool
-) -> float: ...
+) -> list[float]: ...
 def cast(sources: list[np.ndarray], targets: list[np.ndarray]) -> None: ...
 def isa() -> str: ...
 def supported_isas() -> list[str]: ...

@@ -60,7 +60,8 @@ void UpdateRows(Rule rule, std::span<const float> coefficients, const Leaf& leaf
           "the coefficients do not match the arrays");
   for (int64_t row = 0; row < rows; ++row) {
     Step step{.rule = rule};
-    std::copy_n(&coefficients[row * rule.coefficients], rule.coefficients, step.coefficients);
+    std::copy_n(&coefficients[row * rule.coefficients], rule.coefficients,
+                step.scalars.coefficients);
     update(step, leaf.Slice(row * (leaf.size / rows), leaf.size / rows));
   }
 }

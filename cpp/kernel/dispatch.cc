@@ -1,3 +1,7 @@
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <atomic>
 #include <stdexcept>
 
@@ -14,6 +18,14 @@ namespace scalar { extern const Loops kLoops; }
 
 namespace {
 
+#ifdef __x86_64__
+// A virtual machine can hide it. Clang before 19 cannot ask __builtin_cpu_supports.
+[[maybe_unused]] bool HasF16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
+
 std::vector<const Loops*> Supported() {
   std::vector<const Loops*> supported;
 #if defined(JAXOFFLOAD_SIMDE)
@@ -22,8 +34,7 @@ std::vector<const Loops*> Supported() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
     supported.push_back(&avx512::kLoops);
   }
-  // Every processor with these two also has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && HasF16c()) {
     supported.push_back(&avx2::kLoops);
   }
 #elif defined(__aarch64__)

@@ -47,9 +47,12 @@ class FlushDenormals {
   const uint64_t saved_ = Get();
 };
 
+int64_t SizeOf(const Pair& pair) { return pair.size; }
+int64_t SizeOf(const Task& task) { return task.leaf.size; }
+
 // Calls `body(item, begin, end)` on every chunk and adds up what it returns, in a fixed order.
 template <typename Item, typename Body>
-double SumOverChunks(std::span<const Item> items, Body body) {
+double SumOverChunks(std::span<const Item> items, std::span<double> each, Body body) {
   struct Chunk {
     const Item* item;
     int64_t begin;
@@ -57,18 +60,22 @@ double SumOverChunks(std::span<const Item> items, Body body) {
   std::vector<Chunk> chunks;
   int64_t elements = 0;
   for (const Item& item : items) {
-    for (int64_t begin = 0; begin < item.size; begin += kChunkElements) {
+    for (int64_t begin = 0; begin < SizeOf(item); begin += kChunkElements) {
       chunks.push_back({&item, begin});
     }
-    elements += item.size;
+    elements += SizeOf(item);
   }
 
   std::vector<double> results(chunks.size());
   ParallelFor(std::ssize(chunks), /*max_threads=*/elements / kChunkElements, [&](int64_t i) {
     const FlushDenormals flush;
     const auto [item, begin] = chunks[i];
-    results[i] = body(*item, begin, std::min(begin + kChunkElements, item->size));
+    results[i] = body(*item, begin, std::min(begin + kChunkElements, SizeOf(*item)));
   });
+  std::ranges::fill(each, 0.0);
+  for (size_t i = 0; i < chunks.size() && !each.empty(); ++i) {
+    each[chunks[i].item - items.data()] += results[i];
+  }
   return std::accumulate(results.begin(), results.end(), 0.0);
 }
 
@@ -79,10 +86,11 @@ struct Run {
 
 // The elements from `index` on whose positions are consecutive and share their upper 32 bits.
 Run RunAt(const Positions& positions, int64_t index) {
-  Run run{positions.offset + index, INT64_MAX};
-  if (positions.row_offsets) {
-    const int64_t row = index / positions.row_length, column = index % positions.row_length;
-    run = {positions.offset + positions.row_offsets[row] + column, positions.row_length - column};
+  Run run{positions.first + index, INT64_MAX};
+  if (positions.row_starts) {
+    const int64_t row = run.position / positions.row_length;
+    const int64_t column = run.position % positions.row_length;
+    run = {positions.row_starts[row] + column, positions.row_length - column};
   }
   run.length = std::min<int64_t>(run.length, (1LL << 32) - static_cast<uint32_t>(run.position));
   return run;
@@ -90,9 +98,11 @@ Run RunAt(const Positions& positions, int64_t index) {
 
 }  // namespace
 
-void Update(const Step& step, std::span<const Leaf> leaves) {
-  const auto loop = SelectedLoops().rules[step.rule.index].run;
-  SumOverChunks(leaves, [&](const Leaf& leaf, int64_t begin, int64_t end) {
+void Update(std::span<const Task> tasks) {
+  const RuleLoop* const rules = SelectedLoops().rules;
+  SumOverChunks(tasks, {}, [&](const Task& task, int64_t begin, int64_t end) {
+    const auto& [step, leaf] = task;
+    const auto loop = rules[step.rule.index].run;
     while (begin < end) {
       const Run run = step.stochastic ? RunAt(leaf.positions, begin) : Run{0, end - begin};
       const int64_t length = std::min(run.length, end - begin);
@@ -103,20 +113,27 @@ void Update(const Step& step, std::span<const Leaf> leaves) {
   });
 }
 
-double SquaredNorm(std::span<const Pair> pairs) {
-  return SumOverChunks(pairs, SelectedLoops().squared_norm);
+void Update(const Step& step, std::span<const Leaf> leaves) {
+  std::vector<Task> tasks;
+  for (const Leaf& leaf : leaves) tasks.push_back({step, leaf});
+  Update(tasks);
 }
 
-double Accumulate(std::span<const Pair> pairs, float scale, bool overwrite) {
+double SquaredNorm(std::span<const Pair> pairs, std::span<double> each) {
+  return SumOverChunks(pairs, each, SelectedLoops().squared_norm);
+}
+
+double Accumulate(std::span<const Pair> pairs, float scale, bool overwrite,
+                  std::span<double> each) {
   const auto loop = SelectedLoops().accumulate;
-  return SumOverChunks(pairs, [&](const Pair& pair, int64_t begin, int64_t end) {
+  return SumOverChunks(pairs, each, [&](const Pair& pair, int64_t begin, int64_t end) {
     return loop(pair, begin, end, scale, overwrite);
   });
 }
 
 void Cast(std::span<const Pair> pairs) {
   const auto loop = SelectedLoops().cast;
-  SumOverChunks(pairs, [&](const Pair& pair, int64_t begin, int64_t end) {
+  SumOverChunks(pairs, {}, [&](const Pair& pair, int64_t begin, int64_t end) {
     loop(pair, begin, end);
     return 0.0;
   });

@@ -7,9 +7,11 @@
 
 namespace jaxoffload {
 
-enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16 };
+enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16, kUInt16, kInt8 };
 
-constexpr int64_t SizeOf(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+constexpr int64_t SizeOf(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : dtype == DType::kInt8 ? 1 : 2;
+}
 
 // Contiguous elements. A null `data` marks an array that the caller left out.
 struct Array {
@@ -25,10 +27,11 @@ inline constexpr int kMaxMoments = 2;
 inline constexpr int kMaxCoefficients = 12;
 
 // Where a leaf's elements lie in the whole model, which keys their stochastic rounding. Element i
-// is at `offset + i`; in a shard cut across rows, row r starts at `offset + row_offsets[r]`.
+// is at `first + i`. In a piece cut across rows that is its index in the piece instead, and row r
+// of the piece starts at `row_starts[r]`.
 struct Positions {
-  uint64_t offset = 0;
-  const uint64_t* row_offsets = nullptr;
+  uint64_t first = 0;
+  const uint64_t* row_starts = nullptr;
   int64_t row_length = 0;
 };
 
@@ -38,12 +41,11 @@ struct Leaf {
   Array params{};  // float32, updated in place.
   Array moments[kMaxMoments]{};
   Array out{};  // Receives the new weights or, without `params`, the update's direction.
-  float weight_decay = 0;
   Positions positions{};
 
   // `count` elements from `begin` on. Not for stochastic rounding: positions are dropped.
   Leaf Slice(int64_t begin, int64_t count) const {
-    Leaf part{count, grads.From(begin), params.From(begin), {}, out.From(begin), weight_decay};
+    Leaf part{count, grads.From(begin), params.From(begin), {}, out.From(begin)};
     for (int i = 0; i < kMaxMoments; ++i) part.moments[i] = moments[i].From(begin);
     return part;
   }
@@ -59,15 +61,29 @@ struct Rule {
 // Throws std::invalid_argument for a name that rules.h does not list.
 Rule FindRule(std::string_view name);
 
-// What all the leaves of one step share.
-struct Step {
-  Rule rule{};
+// The new weights are w - learning_rate * (direction + weight_decay * w).
+struct Scalars {
   float coefficients[kMaxCoefficients]{};
   float learning_rate = 0;
+  float weight_decay = 0;
+};
+
+struct Step {
+  Rule rule{};
+  Scalars scalars{};
   float grad_scale = 1;
-  float lookahead_rate = 0;  // `out` is taken this far along the forecast of the next step.
-  bool stochastic = false;   // How bfloat16 moments are rounded.
-  uint64_t count = 0;        // Keys the stochastic rounding.
+  bool stochastic = false;  // How bfloat16 moments are rounded.
+  uint64_t count = 0;       // Keys the stochastic rounding.
+
+  // With a forecast, `out` gets the weights after a further step with these scalars and the same
+  // gradient. The state does not take that step.
+  bool has_forecast = false;
+  Scalars forecast{};
+};
+
+struct Task {
+  Step step{};
+  Leaf leaf{};
 };
 
 // An array and, for the operations that write, its destination.
@@ -78,14 +94,17 @@ struct Pair {
 };
 
 // Results are the same bits for any thread count and instruction set.
+void Update(std::span<const Task> tasks);
 void Update(const Step& step, std::span<const Leaf> leaves);
 
 // Has the range of double precision, so the result is finite exactly when every source element is.
-double SquaredNorm(std::span<const Pair> pairs);
+// `each`, unless it is empty, receives every pair's own.
+double SquaredNorm(std::span<const Pair> pairs, std::span<double> each = {});
 
 // Adds `scale * source` to each float32 target, or stores it there if `overwrite`. Returns the
-// targets' squared norm.
-double Accumulate(std::span<const Pair> pairs, float scale, bool overwrite);
+// targets' squared norm, as SquaredNorm does.
+double Accumulate(std::span<const Pair> pairs, float scale, bool overwrite,
+                  std::span<double> each = {});
 
 // Rounds each source to its target's dtype, to nearest even.
 void Cast(std::span<const Pair> pairs);

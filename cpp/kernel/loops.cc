@@ -58,18 +58,23 @@ class Noise {
 template <typename Formula, bool kHasTail>
 void UpdateRange(const Step step, const Leaf leaf, int64_t begin, int64_t end, uint64_t position) {
   constexpr int kMoments = Formula::kMoments;
-  Floats coefficients[sizeof(Formula) / sizeof(Floats)];
-  for (int i = 0; Floats& coefficient : coefficients) coefficient = Splat(step.coefficients[i++]);
-  const auto formula = __builtin_bit_cast(Formula, coefficients);
+  const auto formula_of = [](const Scalars& scalars) {
+    Floats coefficients[sizeof(Formula) / sizeof(Floats)];
+    for (int i = 0; Floats& each : coefficients) each = Splat(scalars.coefficients[i++]);
+    return __builtin_bit_cast(Formula, coefficients);
+  };
+  const Formula formula = formula_of(step.scalars), next_formula = formula_of(step.forecast);
   Noise noise(step.count, position);
   const bool stream = ShouldStream(leaf.out, leaf.size, begin);
   const Array params{leaf.params.data, DType::kFloat32};
-  const auto descend = [&](const Line& weights, Line direction, float rate) {
-    if (leaf.weight_decay != 0) {
-      Unrolled(
-          [&](int v) { direction[v] = Fma(Splat(leaf.weight_decay), weights[v], direction[v]); });
+  const auto descend = [&](const Line& weights, Line direction, const Scalars& scalars) {
+    if (scalars.weight_decay != 0) {
+      Unrolled([&](int v) {
+        direction[v] = Fma(Splat(scalars.weight_decay), weights[v], direction[v]);
+      });
     }
-    return MakeLine([&](int v) { return Fma(Splat(-rate), direction[v], weights[v]); });
+    return MakeLine(
+        [&](int v) { return Fma(Splat(-scalars.learning_rate), direction[v], weights[v]); });
   };
 
   ForEachLine<kHasTail>(begin, end, [&](Span span) {
@@ -83,9 +88,9 @@ void UpdateRange(const Step step, const Leaf leaf, int64_t begin, int64_t end, u
     Unrolled([&](int v) {
       Floats own[kMoments];
       Unrolled<kMoments>([&](int m) { own[m] = moments[m][v]; });
-      const Direction direction = formula(grads[v] * step.grad_scale, own);
+      now[v] = formula(grads[v] * step.grad_scale, own);
       Unrolled<kMoments>([&](int m) { moments[m][v] = own[m]; });
-      now[v] = direction.now, next[v] = direction.next;
+      next[v] = step.has_forecast ? next_formula(grads[v] * step.grad_scale, own) : Floats{};
     });
 
     const auto random = MakeLine([&](int) { return step.stochastic ? noise.Draw() : Words{}; });
@@ -102,8 +107,8 @@ void UpdateRange(const Step step, const Leaf leaf, int64_t begin, int64_t end, u
 
     Line result = now;
     if (params.data) {
-      span.Store(params, result = descend(load(params), now, step.learning_rate));
-      if (step.lookahead_rate != 0) result = descend(result, next, step.lookahead_rate);
+      span.Store(params, result = descend(load(params), now, step.scalars));
+      if (step.has_forecast) result = descend(result, next, step.forecast);
     }
     if (leaf.out.data) span.Store(leaf.out, result, stream);
   });
@@ -117,7 +122,7 @@ template <typename Formula, DType kWeights, DType kMoments, bool kLooksAhead = f
                                                     int64_t end, uint64_t position) {
   constexpr bool kStochastic = kMoments == DType::kBFloat16;
   bool matches = leaf.params.data && step.stochastic == kStochastic;
-  matches &= kLooksAhead || step.lookahead_rate == 0;
+  matches &= kLooksAhead || !step.has_forecast;
   const auto fix = [&](Array& array, DType dtype) {
     matches &= !array.data || array.dtype == dtype;
     array.dtype = dtype;
@@ -126,7 +131,7 @@ template <typename Formula, DType kWeights, DType kMoments, bool kLooksAhead = f
   fix(leaf.out, kWeights);
   for (int i = 0; i < Formula::kMoments; ++i) fix(leaf.moments[i], kMoments);
   step.stochastic = kStochastic;
-  if (!kLooksAhead) step.lookahead_rate = 0;
+  if (!kLooksAhead) step.has_forecast = false;
   if (matches) UpdateRange<Formula, false>(step, leaf, begin, end, position);
   return matches;
 }

@@ -4,45 +4,57 @@
 #include <nanobind/nanobind.h>
 
 #include <deque>
+#include <initializer_list>
 #include <string>
-#include <vector>
+#include <string_view>
 
 #include "kernel/kernel.h"
 
 namespace jaxoffload {
 
-enum class Access { kRead, kWrite, kWriteFloat32 };
+enum class Access { kRead, kWrite };
 
+using DTypes = std::initializer_list<DType>;
+inline constexpr DTypes kFloats = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+
+// The arrays come in groups of one shape, such as a leaf's weights, gradient and moments.
 class BorrowedArrays {
  public:
-  // `indexed` says whether messages call an array `grads[2]` or plain `grads`.
-  explicit BorrowedArrays(bool indexed) : indexed_(indexed) {}
+  // `indexed` says whether messages call an array of group 2 `grads[2]` or plain `grads`.
+  explicit BorrowedArrays(bool indexed);
   BorrowedArrays(const BorrowedArrays&) = delete;
   ~BorrowedArrays();
 
-  // Borrows every array of `leaves`. All lists after the first must match the first's shapes.
-  std::vector<Array> Borrow(const std::string& name, const nanobind::list& leaves, Access access);
+  void StartGroup() { ++group_, group_start_ = loans_.size(); }
 
-  // The number of elements in each list's array at `index`.
-  int64_t Size(size_t index) const { return loans_[index].view.len / loans_[index].view.itemsize; }
+  // `name` must outlive this object.
+  Array Borrow(std::string_view name, nanobind::handle array, Access access, DTypes allowed);
+
+  // The number of elements in each array of the current group.
+  int64_t Size() const {
+    return loans_[group_start_].view.len / loans_[group_start_].view.itemsize;
+  }
 
   void RefuseOverlaps() const;
 
  private:
   struct Loan {
     Py_buffer view{};
-    std::string name;
-    size_t index;
+    std::string_view name;
+    int group;
     bool written;
   };
 
   std::string Label(const Loan& loan) const;
+  DType CheckDType(const Loan& loan, nanobind::handle array, DTypes allowed) const;
   void CheckLayout(const Loan& loan) const;
   void CheckShape(const Loan& loan) const;
 
   const bool indexed_;
-  std::string first_name_;
-  size_t leaves_ = 0;
+  nanobind::object ndarray_;
+  std::deque<nanobind::object> dtypes_;  // NumPy's object for each DType.
+  int group_ = -1;
+  size_t group_start_ = 0;
   std::deque<Loan> loans_;
 };
 

@@ -5,6 +5,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -22,95 +23,120 @@ using namespace nb::literals;
 namespace jaxoffload {
 namespace {
 
-// Where each row of a leaf starts in the model. A leaf that lies in one piece is one row.
-using RowOffsets = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using enum Access;
+using enum DType;
+
+// The named tuples of jaxoffload/kernel/chunks.py.
+using PyScalars = std::tuple<std::vector<float>, float, float>;
+using RowStarts = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using PyPositions = std::tuple<RowStarts, int64_t, int64_t>;
+using PyTask = std::tuple<nb::object, std::vector<nb::object>, std::vector<nb::object>,
+                          std::optional<nb::object>, PyScalars, std::optional<PyScalars>, uint64_t,
+                          std::optional<PyPositions>, std::pair<int, int>>;
+
+using Norms = std::pair<double, std::vector<double>>;  // Of all arrays together, and of each.
 
 void Require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-Positions PositionsOf(const RowOffsets& rows, int64_t size) {
-  const auto count = static_cast<int64_t>(rows.size());
-  Require(count > 0 && size % count == 0, "positions must cut a leaf into equal rows");
-  return {.row_offsets = rows.data(), .row_length = size / count};
+Scalars ToScalars(const PyScalars& given, Rule rule) {
+  const auto& [coefficients, learning_rate, weight_decay] = given;
+  Require(std::ssize(coefficients) == rule.coefficients, "wrong number of coefficients");
+  Scalars scalars{.learning_rate = learning_rate, .weight_decay = weight_decay};
+  std::ranges::copy(coefficients, scalars.coefficients);
+  return scalars;
 }
 
-void PyUpdate(std::string_view rule, const std::vector<float>& coefficients, const nb::list& params,
-              const nb::list& grads, const std::vector<std::pair<std::string, nb::list>>& moments,
-              const std::optional<nb::list>& out, const std::vector<float>& weight_decays,
-              float learning_rate, float grad_scale, float lookahead_rate, uint64_t count,
-              const std::optional<std::vector<RowOffsets>>& positions, bool indexed) {
-  Step step{.rule = FindRule(rule),
-            .learning_rate = learning_rate,
-            .grad_scale = grad_scale,
-            .lookahead_rate = lookahead_rate,
-            .stochastic = positions.has_value(),
-            .count = count};
-  Require(std::ssize(coefficients) == step.rule.coefficients, "wrong number of coefficients");
-  Require(std::ssize(moments) == step.rule.moments, "wrong number of moments");
-  Require(weight_decays.size() == params.size(), "each leaf needs a weight decay");
-  Require(!positions || positions->size() == params.size(), "each leaf needs its positions");
-  std::ranges::copy(coefficients, step.coefficients);
+Positions ToPositions(const PyPositions& given, int64_t size) {
+  const auto& [row_starts, row_length, first] = given;
+  if (size == 0) return {};
+  Require(
+      row_length > 0 && first >= 0 && (uint64_t(first) + size - 1) / row_length < row_starts.size(),
+      "the positions do not cover the chunk");
+  return {uint64_t(first), row_starts.data(), row_length};
+}
 
-  BorrowedArrays borrowed(indexed);
-  std::vector<Leaf> leaves(params.size());
-  const auto borrow = [&](const std::string& name, const nb::list& list, Access access,
-                          auto field) {
-    const std::vector<Array> arrays = borrowed.Borrow(name, list, access);
-    for (size_t i = 0; i < leaves.size(); ++i) field(leaves[i]) = arrays[i];
-  };
-  borrow("params", params, Access::kWriteFloat32, std::mem_fn(&Leaf::params));
-  borrow("grads", grads, Access::kRead, std::mem_fn(&Leaf::grads));
+Task ToTask(const PyTask& given, Rule rule, float grad_scale,
+            const std::vector<std::string>& moment_names, BorrowedArrays& borrowed) {
+  const auto& [grads, master, moments, out, scalars, forecast, count, positions, scales] = given;
+  Require(master.size() == 1, "wrong number of arrays for the master weights");
+  Require(std::ssize(moments) == rule.moments, "wrong number of moments");
+  Require(out || !forecast, "a forecast needs `out`");
+  Leaf leaf;
+  borrowed.StartGroup();
+  leaf.params = borrowed.Borrow("params", master[0], kWrite, {kFloat32});
+  leaf.grads = borrowed.Borrow("grads", grads, kRead, kFloats);
   for (size_t m = 0; m < moments.size(); ++m) {
-    const auto moment = [m](Leaf& leaf) -> Array& { return leaf.moments[m]; };
-    borrow(moments[m].first, moments[m].second, Access::kWrite, moment);
+    leaf.moments[m] = borrowed.Borrow(moment_names.at(m), moments[m], kWrite, kFloats);
   }
-  if (out) borrow("out", *out, Access::kWrite, std::mem_fn(&Leaf::out));
-  borrowed.RefuseOverlaps();
-
-  for (size_t i = 0; i < leaves.size(); ++i) {
-    leaves[i].size = borrowed.Size(i);
-    leaves[i].weight_decay = weight_decays[i];
-    if (positions) leaves[i].positions = PositionsOf((*positions)[i], leaves[i].size);
-  }
-  const nb::gil_scoped_release unlocked;
-  Update(step, leaves);
+  if (out) leaf.out = borrowed.Borrow("out", *out, kWrite, kFloats);
+  leaf.size = borrowed.Size();
+  if (positions) leaf.positions = ToPositions(*positions, leaf.size);
+  return {{.rule = rule,
+           .scalars = ToScalars(scalars, rule),
+           .grad_scale = grad_scale,
+           .stochastic = positions.has_value(),
+           .count = count,
+           .has_forecast = forecast.has_value(),
+           .forecast = forecast ? ToScalars(*forecast, rule) : Scalars{}},
+          leaf};
 }
 
-std::vector<Pair> BorrowSources(BorrowedArrays& borrowed, const char* name, const nb::list& list) {
-  std::vector<Pair> pairs;
-  for (const Array source : borrowed.Borrow(name, list, Access::kRead)) {
-    pairs.push_back({.size = borrowed.Size(pairs.size()), .source = source});
-  }
-  return pairs;
+void PyUpdate(std::string_view name, const std::vector<PyTask>& given, float grad_scale,
+              const std::vector<std::string>& moment_names, bool indexed) {
+  const Rule rule = FindRule(name);
+  BorrowedArrays borrowed(indexed);
+  std::vector<Task> tasks;
+  tasks.reserve(given.size());
+  for (const PyTask& task : given)
+    tasks.push_back(ToTask(task, rule, grad_scale, moment_names, borrowed));
+  borrowed.RefuseOverlaps();
+  const nb::gil_scoped_release unlocked;
+  Update(tasks);
 }
 
 std::vector<Pair> BorrowPairs(BorrowedArrays& borrowed, const nb::list& sources,
-                              const nb::list& targets, Access access) {
-  std::vector<Pair> pairs = BorrowSources(borrowed, "sources", sources);
-  const std::vector<Array> arrays = borrowed.Borrow("targets", targets, access);
-  for (size_t i = 0; i < pairs.size(); ++i) pairs[i].target = arrays[i];
+                              const nb::list& targets, DTypes target_dtypes) {
+  Require(sources.size() == targets.size(), "each source needs one target");
+  std::vector<Pair> pairs;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    borrowed.StartGroup();
+    const Array source = borrowed.Borrow("sources", sources[i], kRead, kFloats);
+    const Array target = borrowed.Borrow("targets", targets[i], kWrite, target_dtypes);
+    pairs.push_back({borrowed.Size(), source, target});
+  }
   borrowed.RefuseOverlaps();
   return pairs;
 }
 
-double PySquaredNorm(const nb::list& grads, bool indexed) {
+Norms PySquaredNorm(const nb::list& grads, bool indexed) {
   BorrowedArrays borrowed(indexed);
-  const std::vector<Pair> pairs = BorrowSources(borrowed, "grads", grads);
+  std::vector<Pair> pairs;
+  for (const nb::handle array : grads) {
+    borrowed.StartGroup();
+    const Array source = borrowed.Borrow("grads", array, kRead, kFloats);
+    pairs.push_back({borrowed.Size(), source});
+  }
   const nb::gil_scoped_release unlocked;
-  return SquaredNorm(pairs);
+  std::vector<double> each(pairs.size());
+  const double total = SquaredNorm(pairs, each);
+  return {total, each};
 }
 
-double PyAccumulate(const nb::list& sources, const nb::list& targets, float scale, bool overwrite) {
+std::vector<double> PyAccumulate(const nb::list& sources, const nb::list& targets, float scale,
+                                 bool overwrite) {
   BorrowedArrays borrowed(true);
-  const std::vector<Pair> pairs = BorrowPairs(borrowed, sources, targets, Access::kWriteFloat32);
+  const std::vector<Pair> pairs = BorrowPairs(borrowed, sources, targets, {kFloat32});
   const nb::gil_scoped_release unlocked;
-  return Accumulate(pairs, scale, overwrite);
+  std::vector<double> each(pairs.size());
+  Accumulate(pairs, scale, overwrite, each);
+  return each;
 }
 
 void PyCast(const nb::list& sources, const nb::list& targets) {
   BorrowedArrays borrowed(true);
-  const std::vector<Pair> pairs = BorrowPairs(borrowed, sources, targets, Access::kWrite);
+  const std::vector<Pair> pairs = BorrowPairs(borrowed, sources, targets, kFloats);
   const nb::gil_scoped_release unlocked;
   Cast(pairs);
 }
@@ -118,9 +144,8 @@ void PyCast(const nb::list& sources, const nb::list& targets) {
 }  // namespace
 
 NB_MODULE(_native, module) {
-  module.def("update", PyUpdate, "rule"_a, "coefficients"_a, "params"_a, "grads"_a, "moments"_a,
-             "out"_a.none(), "weight_decays"_a, "learning_rate"_a, "grad_scale"_a,
-             "lookahead_rate"_a, "count"_a, "positions"_a.none(), "indexed"_a);
+  module.def("update", PyUpdate, "rule"_a, "tasks"_a, "grad_scale"_a, "moment_names"_a,
+             "indexed"_a);
   module.def("squared_norm", PySquaredNorm, "grads"_a, "indexed"_a);
   module.def("accumulate", PyAccumulate, "sources"_a, "targets"_a, "scale"_a, "overwrite"_a);
   module.def("cast", PyCast, "sources"_a, "targets"_a);

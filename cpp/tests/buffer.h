@@ -53,8 +53,7 @@ class Buffer {
 
 inline Step AdamStep() {
   return {.rule = FindRule("nadam"),
-          .coefficients = {0.9f, 0.1f, 0.99f, 0.01f, 1.5f, 0.25f, 7.0f, 1e-6f, 1e-3f},
-          .learning_rate = 0.01f,
+          .scalars = {{0.9f, 0.1f, 0.99f, 0.01f, 1.5f, 0.25f, 7.0f, 1e-6f, 1e-3f}, 0.01f, 0.1f},
           .grad_scale = 0.5f};
 }
 

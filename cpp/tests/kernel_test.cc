@@ -51,7 +51,7 @@ struct Problem {
 
   std::string Run(const Step& step) const {
     // The positions cross a multiple of 2^32.
-    const Leaf leaf{size, grads, params, {mu, nu}, out, 0.1f, {.offset = (1ULL << 32) - 11}};
+    const Leaf leaf{size, grads, params, {mu, nu}, out, {.first = (1ULL << 32) - 11}};
     Update(step, {&leaf, 1});
     return params.Bits() + mu.Bits() + nu.Bits() + out.Bits();
   }
@@ -104,7 +104,8 @@ void TestLength(int64_t size, DType weights, int skew) {
     Step step = AdamStep();
     step.rule = FindRule(rule);
     step.stochastic = true;
-    step.lookahead_rate = 0.02f;
+    step.has_forecast = true;
+    step.forecast = step.scalars;
     ExpectSameOnEveryIsa("compact " + rule + ", " + name,
                          [&] { return Problem(size, weights, kBFloat16, skew).Run(step); });
   }

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxoffload import _native, kernel
+from jaxoffload import kernel
 from jaxoffload._cluster import Cluster
 from jaxoffload.device.route import Staged
 from jaxoffload.engine.cores import Crew
 from jaxoffload.engine.loss_scale import LossScale
 from jaxoffload.engine.optimizers import Gradient, HostOptimizer, Update
 from jaxoffload.engine.weights import Snapshot
+from jaxoffload.kernel import chunks
 from jaxoffload.model.leaves import Model
 from jaxoffload.model.options import Options
 from jaxoffload.state.host_array import HostArray, pieces_of
@@ -116,8 +117,10 @@ class Host:
 
     def _accumulate(self, grads: list[HostArray], weight: float, is_first: bool) -> float:
         return self._total(
-            lambda slots: _native.accumulate(
-                pieces_of(grads, slots), pieces_of(self.accumulated, slots), weight, is_first
+            lambda slots: sum(
+                chunks.accumulate(
+                    pieces_of(grads, slots), pieces_of(self.accumulated, slots), weight, is_first
+                )
             )
         )
 

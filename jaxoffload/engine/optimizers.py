@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxoffload import _native, _trees, kernel
+from jaxoffload import _trees, kernel
 from jaxoffload.engine.cores import Crew
+from jaxoffload.kernel import chunks
 from jaxoffload.model.leaves import Model
 from jaxoffload.state.collect import collect
 from jaxoffload.state.host_array import HostArray, pieces_of
@@ -109,33 +110,39 @@ class FusedOptimizer:
     def prepare(self, updates: int) -> Update:
         recipe = self.recipe
         step = _count(self.counters[0], updates) + 1
-        coefficients = self.rule.coefficients(step)
+        coefficients, following = self.rule.coefficients(step), self.rule.coefficients(step + 1)
         rate = _read_schedule(recipe.learning_rate, self.counters[-1], absent=-1.0)
         decay = _read_schedule(recipe.weight_decay, self.counters[1], absent=0.0)
 
         def update(gradient: Gradient, out: list[HostArray], lookahead: bool) -> None:
             def update_team(slots: list[int]) -> None:
-                _native.update(
-                    recipe.rule.name,
-                    coefficients,
-                    pieces_of(self.master, slots),
-                    pieces_of(gradient.leaves, slots),
-                    [(name, pieces_of(arrays, slots)) for name, arrays in self.moments.items()],
-                    pieces_of(out, slots),
-                    weight_decays=[decay * decayed for decayed in self.decayed for _ in slots],
-                    learning_rate=rate,
-                    grad_scale=gradient.scale,
-                    lookahead_rate=rate * lookahead,
-                    count=step,
-                    positions=[p[i] for p in self.positions for i in slots] or None,
-                    indexed=True,
-                )
+                tasks = [
+                    chunks.Task(
+                        gradient.leaves[i].pieces[slot],
+                        [self.master[i].pieces[slot]],
+                        [arrays[i].pieces[slot] for arrays in self.moments.values()],
+                        out[i].pieces[slot],
+                        chunks.Scalars(coefficients, rate, decay * decayed),
+                        chunks.Scalars(following, rate, decay * decayed) if lookahead else None,
+                        step,
+                        self._positions(i, slot),
+                    )
+                    for i, decayed in enumerate(self.decayed)
+                    for slot in slots
+                ]
+                chunks.update(recipe.rule.name, tasks, gradient.scale)
 
             self.crew.run(update_team)
             for count in pieces_of(jax.tree.leaves(self.counters)):
                 count += count < np.iinfo(count.dtype).max
 
         return update
+
+    def _positions(self, leaf: int, slot: int) -> chunks.Positions | None:
+        if not self.positions:
+            return None
+        rows = self.positions[leaf][slot]
+        return chunks.Positions(rows, self.master[leaf].pieces[slot].size // max(len(rows), 1), 0)
 
 
 def _count(link: Any, default: int) -> int:

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoffload import _machine, _native
+from jaxoffload import _machine
 from jaxoffload.device.callback import upload_pieces
 from jaxoffload.device.program import Program
 from jaxoffload.device.route import Route, Staged
+from jaxoffload.kernel import chunks
 from jaxoffload.model.leaves import Leaf, Model
 from jaxoffload.state.host_array import HostArray, pieces_of
 from jaxoffload.state.layout import Layout
@@ -32,7 +33,7 @@ class Snapshot:
     @classmethod
     def of(cls, master: list[HostArray], buffers: list[Staged]) -> "Snapshot":
         snapshot = cls(buffers)
-        _native.cast(pieces_of(master), pieces_of(snapshot.arrays))
+        chunks.cast(pieces_of(master), pieces_of(snapshot.arrays))
         return snapshot
 
 

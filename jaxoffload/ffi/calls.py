@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 
-from jaxoffload import _native
 from jaxoffload.ffi import plain
 from jaxoffload.ffi.spaces import Space, is_on_host
+from jaxoffload.kernel import handlers
 
 TARGET = "jaxoffload_advance"
 
-jax.ffi.register_ffi_target(TARGET, _native.cpu_handler(), platform="cpu")
+jax.ffi.register_ffi_target(TARGET, handlers.cpu_handler(), platform="cpu")
 
 
 @functools.cache
 def register_for_cuda() -> None:
-    jax.ffi.register_ffi_target(TARGET, _native.cuda_handler(), platform="CUDA")
+    jax.ffi.register_ffi_target(TARGET, handlers.cuda_handler(), platform="CUDA")
 
 
 def on_cpu(

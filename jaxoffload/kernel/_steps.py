@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxoffload import _native
+from jaxoffload.kernel.chunks import Positions, Scalars, Task
 from jaxoffload.kernel.rules import Adam
 
 Arrays = np.ndarray | Sequence[np.ndarray]
@@ -53,27 +54,26 @@ def adam_step(
     """
     step, offset = _whole("step", step, least=1), _whole("offset", offset, least=0)
     rule = Adam(_real("b1", b1, 0, 1), _real("b2", b2, 0, 1), _real("eps", eps, 0))
-    leaves, second_moments = _as_list(params), _as_list(nu)
-    _native.update(
-        rule.name,
-        rule.coefficients(step),
-        leaves,
-        _as_list(grads),
-        [("mu", _as_list(mu)), ("nu", second_moments)],
-        None if out is None else _as_list(out),
-        weight_decays=[_real("weight_decay", weight_decay)] * len(leaves),
-        learning_rate=_real("learning_rate", learning_rate),
-        grad_scale=_real("grad_scale", grad_scale),
-        lookahead_rate=0.0,
-        count=step,
-        positions=_positions(leaves, offset) if _is_compact(second_moments) else None,
-        indexed=_is_list(params),
-    )
+    rate, decay = _real("learning_rate", learning_rate), _real("weight_decay", weight_decay)
+    scalars = Scalars(rule.coefficients(step), rate, decay)
+    leaves = _as_list(params)
+    absent = [None] * len(leaves)
+    others = {"grads": grads, "mu": mu, "nu": nu, "out": absent if out is None else out}
+    columns = [_as_many(name, arrays, len(leaves)) for name, arrays in others.items()]
+    positions = _positions(leaves, offset) if _is_compact(_as_list(nu)) else absent
+    tasks = [
+        Task(grad, [leaf], [first, second], target, scalars, None, step, where)
+        for leaf, grad, first, second, target, where in zip(
+            leaves, *columns, positions, strict=True
+        )
+    ]
+    scale = _real("grad_scale", grad_scale)
+    _native.update(rule.name, tasks, scale, rule.moments, indexed=_is_list(params))
 
 
 def squared_norm(grads: Arrays) -> float:
     """The sum of squares, in the range of a double: not finite exactly when some element is not."""
-    return _native.squared_norm(_as_list(grads), indexed=_is_list(grads))
+    return _native.squared_norm(_as_list(grads), indexed=_is_list(grads))[0]
 
 
 def _is_list(arrays: Arrays) -> bool:
@@ -84,6 +84,12 @@ def _as_list(arrays: Any) -> list[np.ndarray]:
     return list(arrays) if _is_list(arrays) else [arrays]
 
 
+def _as_many(name: str, arrays: Any, count: int) -> list[np.ndarray]:
+    if len(leaves := _as_list(arrays)) != count:
+        raise ValueError(f"{name} has {len(leaves)} arrays, but params has {count}")
+    return leaves
+
+
 def _is_compact(nu: list[np.ndarray]) -> bool:
     dtypes = [getattr(leaf, "dtype", None) for leaf in nu]
     if any(dtype == np.float16 for dtype in dtypes):
@@ -91,9 +97,11 @@ def _is_compact(nu: list[np.ndarray]) -> bool:
     return any(dtype == ml_dtypes.bfloat16 for dtype in dtypes)
 
 
-def _positions(leaves: list[np.ndarray], offset: int) -> list[np.ndarray]:
-    starts = itertools.accumulate(map(np.size, leaves), initial=offset)
-    return list(np.fromiter(starts, np.uint64, len(leaves))[:, None])
+def _positions(leaves: list[np.ndarray], offset: int) -> list[Positions]:
+    sizes = list(map(np.size, leaves))
+    row = np.array([offset], np.uint64)  # The leaves follow one another in a single row.
+    firsts = list(itertools.accumulate(sizes, initial=0))
+    return [Positions(row, firsts[-1], first) for first in firsts[:-1]]
 
 
 def _whole(name: str, value: Any, least: int) -> int:
