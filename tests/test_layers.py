@@ -4,7 +4,7 @@ import re
 
 from support import PACKAGE
 
-LAYERS = ["_compat", "kernel", "ffi", "transform", "state", "model", "device", "checkpoint"]
+LAYERS = ["_compat", "kernel", "ffi", "transform", "state", "model", "fusion", "device", "checkpoint"]
 LAYERS += ["engine", "planner"]
 
 

@@ -8,6 +8,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxoffload.kernel import rules
+from jaxoffload.transform.markers import markable
 from jaxoffload.transform.moments import scale_by_rule
 
 
@@ -35,8 +36,10 @@ def _optimizer(
     mask: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     # Only the moments need the host. These links run on the device, so the weights never cross.
-    decay = [] if weight_decay is None else [optax.add_decayed_weights(weight_decay, mask)]
-    init, update = optax.chain(scale, *decay, optax.scale_by_learning_rate(learning_rate))
+    decay = (
+        [] if weight_decay is None else [optax.add_decayed_weights(markable(weight_decay), mask)]
+    )
+    init, update = optax.chain(scale, *decay, optax.scale_by_learning_rate(markable(learning_rate)))
     return optax.GradientTransformationExtraArgs(
         init, Recipe(update, rule, learning_rate, weight_decay, mask)
     )

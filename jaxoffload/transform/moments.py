@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import optax
 from jaxoffload.ffi import advance_moments
 from jaxoffload.ffi.spaces import is_on_host, on_device
 from jaxoffload.kernel.rules import Rule
+from jaxoffload.transform import markers
 from jaxoffload.transform.placement import offloads, pin
 
 
@@ -19,6 +21,8 @@ def scale_by_rule(rule: Rule, twin: optax.GradientTransformation) -> optax.Gradi
     warned = False
 
     def init(params: Any) -> Any:
+        if markers.marking.value:
+            markers.init_p.bind()
         # Leaf by leaf, so that the device never holds all the moments.
         leaves, tree = jax.tree.flatten(params)
         moments = [[pin(m) for m in _moments(rule, twin.init(leaf))] for leaf in leaves]
@@ -39,7 +43,9 @@ def scale_by_rule(rule: Rule, twin: optax.GradientTransformation) -> optax.Gradi
 
         if "count" in state._fields:
             state = state._replace(count=optax.safe_increment(state.count))
-        advance = _Advance(rule, twin, step=getattr(state, "count", 0))
+        count = state.count if "count" in state._fields else None
+        marks = markers.marking.value
+        advance = markers.RuleMarker(rule, count) if marks else _Advance(rule, twin, count)
         results = [advance(path, g, own) for (path, g), own in zip(grads, moments, strict=True)]
         directions = tree.unflatten(result[0] for result in results)
         return directions, _with_moments(rule, state, tree, [result[1:] for result in results])
@@ -51,7 +57,7 @@ def _moments(rule: Rule, state: Any) -> list[Any]:
     return [getattr(state, name) for name in rule.moments]
 
 
-def _with_moments(rule: Rule, state: Any, tree: Any, per_leaf: list[list[Any]]) -> Any:
+def _with_moments(rule: Rule, state: Any, tree: Any, per_leaf: Sequence[Sequence[Any]]) -> Any:
     return state._replace(
         **{name: tree.unflatten(own[i] for own in per_leaf) for i, name in enumerate(rule.moments)}
     )
