@@ -4,8 +4,8 @@ import re
 
 from support import PACKAGE
 
-LAYERS = ["_compat", "kernel", "ffi", "transform", "state", "model", "fusion", "device", "checkpoint"]
-LAYERS += ["engine", "planner"]
+LAYERS = ["_compat", "kernel", "ffi", "transform", "state", "model", "fusion", "device"]
+LAYERS += ["checkpoint", "engine", "planner"]
 
 
 def test_no_layer_imports_one_above_it():
