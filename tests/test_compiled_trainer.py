@@ -1,5 +1,6 @@
 """The Trainer's step under the real XLA:GPU compiler, at the sizes of the ZeRO-Offload paper."""
 
+import math
 import re
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 import gpt
 import jaxoffload
 import problems
+from jaxoffload._compat import xla_gpu
 from support import ROOT, run_python
 
 pytestmark = pytest.mark.compiler
@@ -57,16 +59,42 @@ def test_each_of_128_gpus_sends_its_share_alone():
     assert re.search("reduce-scatter", result.hlo) and result.device_bytes <= 30 * GIB
 
 
-@pytest.mark.parametrize("stream_params", [False, True])
-def test_each_layers_gradient_lands_in_its_own_place(stream_params):
+def host_slices(hlo):
+    """The layers that are read from host memory and written to it, as two sorted lists.
+
+    Each is (bytes, first offset, stride), or (bytes,) if a kernel works out the address. XLA makes
+    a memcpy of a slice that stands alone in its fusion and has its offsets.
+    """
+    found = {"dynamic-slice": [], "dynamic-update-slice": []}
+    for computation in hlo.split("\n\n"):
+        pattern = r"(ROOT )?%\S+ = \S+ (dynamic-(?:update-)?slice)\((%[^,]+),(.*)"
+        for root, operation, operand, rest in re.findall(pattern, computation):
+            stack = re.search(re.escape(operand) + r" = bf16\[\d+,([\d,]+)\](\S+)", computation)
+            if stack and "S(5)" in stack[2]:
+                size = 2 * math.prod(map(int, stack[1].split(",")))
+                assert root and "dynamic_memcpy_config" not in hlo, computation
+                address = dict(re.findall(r'"byte_(offset|stride)":"(-?\d+)"', rest))
+                known = [int(address.get(key, 0)) for key in ("offset", "stride") if address]
+                found[operation].append((size, *known))
+    return map(sorted, found.values())
+
+
+@pytest.mark.parametrize("stream_params, devices", [(False, 1), (True, 1), (True, 2)])
+def test_each_layer_is_copied_from_and_to_its_own_place(stream_params, devices):
     """Where XLA works out the addresses ahead of a backward loop, they must run backward."""
-    options = {"stream_params": stream_params, "quiet": True}
+    options = {"stream_params": stream_params, "devices": devices, "quiet": True}
     model = problems.loss, problems.weights(), jaxoffload.cpu_adam(), *problems.batches(1)
-    writes = re.findall(r"S\(5\)} dynamic-update-slice.*", jaxoffload.plan(*model, **options).hlo)
-    assert len(writes) == 2
-    for write in writes:
-        strides = re.findall(r'"byte_stride":"(-?\d+)"', write)
-        assert not strides or int(strides[-1]) < 0, write
+    reads, writes = host_slices(jaxoffload.plan(*model, **options).hlo)
+
+    def expected(*copies):
+        if not xla_gpu.PRECOMPUTES_ADDRESSES:
+            return sorted((size,) for size, _, _ in copies)
+        return sorted((size, layer * size, step * size) for size, layer, step in copies)
+
+    bias, matrix = 16 // devices, 128 // devices  # Of three layers. Backward needs no bias.
+    assert writes == expected((bias, 2, -1), (matrix, 2, -1))
+    forward = [(bias, 0, 0), (bias, 1, 1), (matrix, 0, 0), (matrix, 1, 1)]
+    assert reads == (expected(*forward, (matrix, 2, 0), (matrix, 1, -1)) if stream_params else [])
 
 
 def test_a_late_gradient_is_named_with_advice():

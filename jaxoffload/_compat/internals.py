@@ -36,14 +36,6 @@ def callback_sharding(ctx: Any) -> Any:
     return _callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
 
 
-def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
-    if "num_consts" in params:  # jax 0.10
-        return params["num_consts"], params["num_carry"]
-    constants, carried, _ = params["ft_in"].unpack()
-    return len(constants), len(carried)
-
-
 def coordination_client() -> Any:
     """The key-value store and barriers of `jax.distributed`."""
     from jax._src.distributed import global_state

@@ -3,16 +3,20 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
+from jax.typing import ArrayLike
+
+from jaxoffload._compat import primitives
+from jaxoffload._compat.primitives import Atom, Aval, Equation, Jaxpr, Scan
 
 
 @dataclass(eq=False)
 class Value:
-    aval: Any
+    """An array in the graph. Inputs and constants have no producer."""
+
+    aval: Aval
     producer: "Node | None" = None
 
 
@@ -20,86 +24,84 @@ class Value:
 class Node:
     """An equation or, without one, the barrier that makes a checkpoint recompute."""
 
-    eqn: JaxprEqn | None
+    eqn: Equation | None
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
 
     @property
-    def name(self) -> str:
-        return self.eqn.primitive.name if self.eqn else "barrier"
+    def name(self) -> str | None:
+        return self.eqn.primitive.name if self.eqn else None
 
     @property
-    def params(self) -> dict[str, Any]:
-        return self.eqn.params if self.eqn else {}
+    def is_barrier(self) -> bool:
+        return self.eqn is None
 
-    def bind(self, *operands: Any) -> Sequence[Any]:
+    @property
+    def works_by_layer(self) -> bool:
+        return self.eqn is not None and primitives.works_by_layer(self.eqn)
+
+    @property
+    def scan(self) -> Scan | None:
+        """The parameters, if this is a scan."""
+        return Scan.of(self.eqn) if self.eqn and self.name == primitives.SCAN else None
+
+    def bind(self, *operands: ArrayLike) -> Sequence[jax.Array]:
+        """Traces the operation on these operands."""
         if self.eqn is None:
             return jax.lax.optimization_barrier(operands)
-        primitive, source = self.eqn.primitive, self.eqn.source_info
-        names = source_info_util.current_name_stack() + source.name_stack
-        with (
-            source_info_util.user_context(source.traceback, name_stack=names),
-            self.eqn.ctx.manager,
-        ):
-            results = primitive.bind(*operands, **primitive.get_bind_params(self.params))
-        return results if primitive.multiple_results else [results]
+        return primitives.bind(self.eqn, operands)
 
 
 class Graph:
-    def __init__(self, closed: Any) -> None:
+    """The operations of a jaxpr in their order. Nothing changes it once it is built.
+
+    Attributes:
+        nodes: The operations. The bodies of loops and branches stay closed.
+        constants: The arrays behind the values that are constant.
+        inputs, outputs: As in the jaxpr.
+        uses: How often each value is read, by a node or as an output.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
         self.nodes: list[Node] = []
-        self.constants: dict[Value, Any] = {}
-        self.inputs = [Value(aval) for aval in closed.in_avals]
-        self.outputs = self._add(closed, self.inputs)
+        self.constants: dict[Value, ArrayLike] = {}
+        self.inputs = [Value(aval) for aval in jaxpr.in_avals]
+        self.outputs = self._add(jaxpr, self.inputs)
         self.uses = Counter(self.outputs + [value for node in self.nodes for value in node.inputs])
 
-    def _add(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    def _add(self, jaxpr: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr, constants = primitives.opened(jaxpr)
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, constant in zip(jaxpr.constvars, constants, strict=True):
             values[var] = self._constant(var.aval, constant)
 
-        def read(atom: Any) -> Value:
+        def read(atom: Atom) -> Value:
             return (
                 self._constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
             )
 
         for eqn in jaxpr.eqns:
             inputs = list(map(read, eqn.invars))
-            if eqn.primitive.name == "remat2":
-                outputs = self._add(eqn.params["jaxpr"], self._behind_barrier(eqn.params, inputs))
-            elif (callee := _plain_callee(eqn)) is not None:
-                outputs = self._add(callee, inputs)
+            if (callee := primitives.callee(eqn)) is not None:
+                outputs = self._add(callee, self._hide(inputs, primitives.behind_barrier(eqn)))
             else:
                 outputs = self._node(eqn, inputs, [var.aval for var in eqn.outvars])
             values.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _constant(self, aval: Any, constant: Any) -> Value:
+    def _constant(self, aval: Aval, constant: ArrayLike) -> Value:
         self.constants[value := Value(aval)] = constant
         return value
 
-    def _node(self, eqn: JaxprEqn | None, inputs: list[Value], avals: list[Any]) -> list[Value]:
+    def _node(self, eqn: Equation | None, inputs: list[Value], avals: list[Aval]) -> list[Value]:
         self.nodes.append(node := Node(eqn, inputs))
         node.outputs = [Value(aval, node) for aval in avals]
         return node.outputs
 
-    def _behind_barrier(self, params: dict[str, Any], inputs: list[Value]) -> list[Value]:
-        flags = params["prevent_cse"]
-        flags = flags if isinstance(flags, tuple) else (flags,) * len(inputs)
+    def _hide(self, inputs: list[Value], flags: Sequence[bool]) -> list[Value]:
+        """Passes the flagged inputs through one barrier."""
         held = [value for value, flag in zip(inputs, flags, strict=True) if flag]
-        if not (held and params["differentiated"]):
+        if not held:
             return inputs
         released = iter(self._node(None, held, [value.aval for value in held]))
         return [next(released) if flag else v for v, flag in zip(inputs, flags, strict=True)]
-
-
-def _plain_callee(eqn: JaxprEqn) -> Any:
-    """The body of a call that means nothing more once derivatives have been taken."""
-    if eqn.primitive.name in ("closed_call", "custom_jvp_call", "custom_vjp_call"):
-        return eqn.params.get("call_jaxpr")
-    if eqn.primitive.name != "jit":
-        return None
-    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-    constrains = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
-    return None if constrains else eqn.params["jaxpr"]

@@ -7,15 +7,20 @@ layer of a streamed weight is fetched in the body, one iteration before it is ne
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
+from jax.typing import DTypeLike
 
-from jaxoffload._compat import internals
+from jaxoffload._compat import primitives, xla_gpu
+from jaxoffload._compat.primitives import Jaxpr, Scan
+from jaxoffload._types import PyTree
 from jaxoffload.device.graph import Graph, Node, Value
 from jaxoffload.state.layout import Layout
+
+Layers: TypeAlias = dict[int, jax.Array]  # One layer of each stack, by the stack's place in a scan.
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,11 @@ class Streamed:
 
     pinned: jax.Array
     layout: Layout
-    dtype: Any
+    dtype: DTypeLike
     deferred: tuple[Node, ...] = ()
 
     def fetch(self) -> jax.Array:
+        """The whole weight, ready for use."""
         return self._finish(jax.device_put(self.pinned, jax.memory.Space.Device), layer=False)
 
     def fetch_layer(self, layer: jax.Array) -> jax.Array:
@@ -36,6 +42,7 @@ class Streamed:
         return jax.device_put(piece, jax.memory.Space.Device)
 
     def finish_layer(self, fetched: jax.Array) -> jax.Array:
+        """Makes what `fetch_layer` returned ready for use."""
         return self._finish(fetched[0], layer=True)
 
     def _finish(self, x: jax.Array, layer: bool) -> jax.Array:
@@ -51,13 +58,13 @@ class Sink:
 
 
 def emit(
-    closed: Any, arguments: Sequence[Any], sinks: dict[int, Sink]
-) -> tuple[list[Any], list[int]]:
+    jaxpr: Jaxpr, arguments: Sequence[jax.Array | Streamed], sinks: dict[int, Sink]
+) -> tuple[list[jax.Array], list[int]]:
     """Evaluates the jaxpr, passing result i to `sinks[i]`. Arguments may be `Streamed`.
 
     Returns the results, and the indices of those that a loop builds up whole on the device.
     """
-    graph = Graph(closed)
+    graph = Graph(jaxpr)
     exits = dict(filter(None, (_exit(graph, i, sink) for i, sink in sinks.items())))
     absorbed = {node for way_out in exits.values() for node in way_out.deferred}
     emitter = _Emitter({**graph.constants, **dict(zip(graph.inputs, arguments, strict=True))})
@@ -85,37 +92,32 @@ class _Exit:
 def _exit(graph: Graph, result: int, sink: Sink) -> tuple[Value, _Exit] | None:
     value, deferred = graph.outputs[result], list[Node]()
     while sink.takes_layers and graph.uses[value] == 1 and (node := value.producer):
-        if node.name == "scan":
-            is_stacked = node.outputs.index(value) >= internals.scan_arity(node.params)[1]
+        if scan := node.scan:
+            is_stacked = node.outputs.index(value) >= scan.carry_count
             return (value, _Exit(result, sink, tuple(deferred))) if is_stacked else None
-        if not _works_by_layer(node):
+        if not node.works_by_layer:
             break
         deferred.insert(0, node)
         value = node.inputs[0]
     return None
 
 
-def _works_by_layer(node: Node) -> bool:
-    if node.name == "transpose":
-        return node.params["permutation"][0] == 0
-    return node.name in ("convert_element_type", "copy", "name", "sharding_constraint")
-
-
 def _apply(nodes: Sequence[Node], x: jax.Array, layer: bool) -> jax.Array:
     for node in nodes:
         if not layer:
             (x,) = node.bind(x)
-        elif node.name != "sharding_constraint":  # The leaf's layout rules its layers.
+        elif node.name != primitives.SHARDING_CONSTRAINT:  # The leaf's layout rules its layers.
             x = node.bind(x[None])[0][0]
     return x
 
 
 def _comes_from_a_loop(result: Value) -> bool:
+    """Whether a loop made an array of the result's size, from which the result derives."""
     frontier, seen = [result], {result}
     while frontier:
-        if (node := frontier.pop().producer) is None or node.name == "dot_general":
+        if (node := frontier.pop().producer) is None or node.name == primitives.MATRIX_PRODUCT:
             continue
-        if node.name in ("scan", "while"):
+        if node.name in primitives.LOOPS:
             return True
         sizes = {value: getattr(value.aval, "size", None) for value in node.inputs}
         sources = {value for value, size in sizes.items() if size == result.aval.size} - seen
@@ -125,11 +127,17 @@ def _comes_from_a_loop(result: Value) -> bool:
 
 
 class _Emitter:
+    """Traces a graph's nodes one by one, and owns what each of its values has become.
+
+    A streamed weight stays on the host until a node needs it on the device.
+    """
+
     def __init__(self, values: dict[Value, Any]) -> None:
         self.values = values
         self.fetched: dict[Value, jax.Array] = {}
 
-    def on_device(self, value: Value) -> Any:
+    def on_device(self, value: Value) -> jax.Array:
+        """The value as an array. A streamed one is fetched whole, once."""
         if not isinstance(held := self.values[value], Streamed):
             return held
         if value not in self.fetched:
@@ -137,13 +145,15 @@ class _Emitter:
         return self.fetched[value]
 
     def run(self, node: Node, exits: dict[Value, _Exit]) -> None:
+        """Traces the node, or defers it if it can wait for a streamed weight's arrival."""
         inputs = [self.values[value] for value in node.inputs]
         streams = any(isinstance(x, Streamed) for x in inputs)
-        if node.name == "scan" and (streams or any(value in exits for value in node.outputs)):
-            outputs = self._scan(node, exits)
-        elif streams and _works_by_layer(node):
+        outputs: Sequence[jax.Array | Streamed]
+        if (scan := node.scan) and (streams or any(value in exits for value in node.outputs)):
+            outputs = self._scan(node, scan, exits)
+        elif streams and node.works_by_layer:
             outputs = [replace(inputs[0], deferred=(*inputs[0].deferred, node))]
-        elif streams and node.name == "barrier":
+        elif streams and node.is_barrier:
             # Behind the barrier they are fetched anew, so the first copy can be dropped.
             released = node.bind(*(x.pinned if isinstance(x, Streamed) else x for x in inputs))
             outputs = [
@@ -154,9 +164,8 @@ class _Emitter:
             outputs = list(node.bind(*map(self.on_device, node.inputs)))
         self.values.update(zip(node.outputs, outputs, strict=True))
 
-    def _scan(self, node: Node, exits: dict[Value, _Exit]) -> list[Any]:
-        constant_count, carry_count = internals.scan_arity(node.params)
-        length, reverse = node.params["length"], node.params["reverse"]
+    def _scan(self, node: Node, scan: Scan, exits: dict[Value, _Exit]) -> list[jax.Array]:
+        constant_count, carry_count = scan.constant_count, scan.carry_count
         fixed = list(map(self.on_device, node.inputs[: constant_count + carry_count]))
         stacked = node.inputs[len(fixed) :]
         streamed = {
@@ -164,11 +173,11 @@ class _Emitter:
             for i, value in enumerate(stacked)
             if isinstance(x := self.values[value], Streamed)
             and not x.layout.splits_layers
-            and length
+            and scan.length
         }
         resident = {i: self.on_device(v) for i, v in enumerate(stacked) if i not in streamed}
 
-        def fetch(layer: jax.Array) -> dict[int, jax.Array]:
+        def fetch(layer: jax.Array) -> Layers:
             return {i: weight.fetch_layer(layer) for i, weight in streamed.items()}
 
         def leave(value: Value, y: jax.Array, layer: jax.Array) -> jax.Array:
@@ -176,21 +185,41 @@ class _Emitter:
                 return y
             return exits[value].sink.send(_apply(exits[value].deferred, y, layer=True), layer)
 
-        def body(state: Any, scanned: Any) -> Any:
-            (carry, fetched), (layer, slices) = state, scanned
-            upcoming = fetch(jnp.clip(layer - 1 if reverse else layer + 1, 0, length - 1))
+        # The layer's number is carried, and never clipped, because XLA makes a memcpy only of a
+        # slice whose address moves by a fixed stride. The last fetch asks for a layer past the
+        # end. XLA clamps that address, for a memcpy as for a kernel, so it rereads the last layer.
+        def body(state: PyTree, slices: Layers) -> tuple[PyTree, list[jax.Array]]:
+            layer, carry, fetched = state
+            following = layer - 1 if scan.reverse else layer + 1
+            upcoming = fetch(following)
             slices = slices | {i: streamed[i].finish_layer(x) for i, x in fetched.items()}
-            results = jaxpr_as_fun(node.params["jaxpr"])(
+            results = jaxpr_as_fun(scan.body)(
                 *fixed[:constant_count], *carry, *(slices[i] for i in range(len(stacked)))
             )
             ys = zip(node.outputs[carry_count:], results[carry_count:], strict=True)
-            return (list(results[:carry_count]), upcoming), [leave(v, y, layer) for v, y in ys]
+            sent = [leave(value, y, layer) for value, y in ys]
+            return (following, list(results[:carry_count]), upcoming), sent
 
-        (carry, _), ys = jax.lax.scan(
+        first = scan.length - 1 if scan.reverse else 0
+        fetched = _fetch_first(fetch, first) if streamed else {}
+        (_, carry, _), ys = jax.lax.scan(
             body,
-            (fixed[constant_count:], fetch(jnp.int32(length - 1 if reverse else 0))),
-            (jnp.arange(length, dtype=jnp.int32), resident),
-            reverse=reverse,
-            unroll=node.params["unroll"],
+            (jnp.int32(first), fixed[constant_count:], fetched),
+            resident,
+            length=scan.length,
+            reverse=scan.reverse,
+            unroll=scan.unroll,
         )
         return [*carry, *ys]
+
+
+def _fetch_first(fetch: Callable[[jax.Array], Layers], layer: int) -> Layers:
+    """In a loop of one iteration: outside a loop, XLA would read the slice with a kernel."""
+    start = jnp.int32(layer)
+    blank = {i: jnp.zeros(x.shape, x.dtype) for i, x in jax.eval_shape(fetch, start).items()}
+    with xla_gpu.keeping_loops():
+        return jax.lax.while_loop(
+            lambda state: state[0] < layer + 1,
+            lambda state: (state[0] + 1, fetch(state[0])),
+            (start, blank),
+        )[1]

@@ -1,0 +1,81 @@
+"""How JAX spells its primitives and their parameters, none of which it promises to keep."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+from jax.extend import core, source_info_util
+
+# A jaxpr with or without its constants. They are two classes in jax 0.10, and one from 0.11 on.
+Jaxpr: TypeAlias = Any
+Equation: TypeAlias = core.JaxprEqn
+Atom: TypeAlias = Any  # A variable or a literal.
+Aval: TypeAlias = Any  # The type of an atom.
+
+SCAN = "scan"
+LOOPS = (SCAN, "while")
+MATRIX_PRODUCT = "dot_general"
+SHARDING_CONSTRAINT = "sharding_constraint"
+
+
+class Scan(NamedTuple):
+    """A scan's parameters. Its operands are the constants, the carry, then the stacked inputs."""
+
+    body: Jaxpr
+    constant_count: int
+    carry_count: int
+    length: int
+    reverse: bool
+    unroll: int
+
+    @classmethod
+    def of(cls, eqn: Equation) -> "Scan":
+        params = eqn.params
+        if "num_consts" in params:  # jax 0.10
+            counts = params["num_consts"], params["num_carry"]
+        else:
+            constants, carried, _ = params["ft_in"].unpack()
+            counts = len(constants), len(carried)
+        return cls(params["jaxpr"], *counts, params["length"], params["reverse"], params["unroll"])
+
+
+def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """The equations and variables, and the values of the constants among those."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:
+    """Traces the equation again on other operands, keeping its source location and context."""
+    primitive, source = eqn.primitive, eqn.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
+    return results if primitive.multiple_results else [results]
+
+
+def callee(eqn: Equation) -> Jaxpr | None:
+    """The body of a call that means nothing more once derivatives have been taken."""
+    name, params = eqn.primitive.name, eqn.params
+    if name in ("closed_call", "custom_jvp_call", "custom_vjp_call"):
+        return params.get("call_jaxpr")
+    if name == "remat2":
+        return params["jaxpr"]
+    if name != "jit":
+        return None
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    constrains = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    return None if constrains else params["jaxpr"]
+
+
+def behind_barrier(eqn: Equation) -> Sequence[bool]:
+    """For each operand, whether a checkpoint hides it from XLA in order to recompute from it."""
+    flags = eqn.primitive.name == "remat2" and eqn.params["differentiated"]
+    flags = flags and eqn.params["prevent_cse"]
+    return flags if isinstance(flags, tuple) else (flags,) * len(eqn.invars)
+
+
+def works_by_layer(eqn: Equation) -> bool:
+    """Whether the operation can be applied to each slice of its operand's first axis alone."""
+    if eqn.primitive.name == "transpose":
+        return eqn.params["permutation"][0] == 0
+    return eqn.primitive.name in ("convert_element_type", "copy", "name", SHARDING_CONSTRAINT)

@@ -1,0 +1,21 @@
+"""What each version of XLA:GPU must be told, in its own spelling."""
+
+import contextlib
+
+import jaxlib.version
+from jax.experimental.xla_metadata import set_xla_metadata
+
+# XLA copies a slice of host memory with a memcpy only if it has worked out the address ahead of
+# the loop. Older versions take a backward loop's index for a forward one there, which would hand
+# each layer another's gradient (openxla/xla#46231). For them, kernels do the copies.
+PRECOMPUTES_ADDRESSES = jaxlib.version.__version_info__ >= (0, 11, 1)
+
+# Without it, copies to and from the host do not overlap with compute. Not every GPU has it on.
+COMPILER_OPTIONS: dict[str, bool | str] = {"xla_gpu_enable_latency_hiding_scheduler": True}
+if not PRECOMPUTES_ADDRESSES:
+    COMPILER_OPTIONS["xla_disable_hlo_passes"] = "dynamic-slice-annotator"
+
+
+def keeping_loops() -> contextlib.AbstractContextManager[None]:
+    """A loop traced in this context stays a loop, even if it runs only once."""
+    return set_xla_metadata(**{"skip-simplify-while-loops_trip-count-one": "true"})
