@@ -86,7 +86,7 @@ class Call:
         return results if primitive.multiple_results else [results]
 
     def author(self) -> str | None:
-        """The name of the Optax transformation, or of the user's function, that made the call."""
+        """The Optax transformation, or the place in the user's code, that made the call."""
         jax_folder, optax_folder = (Path(module.__path__[0]) for module in (jax, optax))
         for site in reversed(self.sites):
             for frame in getattr(site.source_info.traceback, "frames", ()):
@@ -95,7 +95,7 @@ class Call:
                     if ".update" in name or ".init" in name:
                         return "optax." + name.split(".")[0]
                 elif not file.is_relative_to(jax_folder):
-                    return f"{name.rsplit('.')[-1]} ({file.name}, line {frame.line_num})"
+                    return f"the code at {file.name}, line {frame.line_num},"
         return None
 
 
@@ -109,6 +109,11 @@ class Terms:
     @property
     def calls(self) -> list[Call]:
         return list(self._calls.values())
+
+    @property
+    def has_effects(self) -> bool:
+        """If so, the terms mean nothing: a call may depend on more than its operands."""
+        return any(call.eqn.effects for call in self._calls.values())
 
     def constant(self, value: Any, dtype: Any) -> Term:
         term = Term(np.shape(value), dtype)

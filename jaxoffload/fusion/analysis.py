@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxoffload._compat.terms import Call, Term
 from jaxoffload._types import Optimizer, PyTree
-from jaxoffload.fusion.fused import Formula, Fused, FusedLeaf
+from jaxoffload.fusion.fused import Formula, Fused, FusedLeaf, TracedRule
 from jaxoffload.fusion.linear import read_update
 from jaxoffload.fusion.scalars import ScalarProgram
 from jaxoffload.fusion.trace import NotFusable, Trace, author
@@ -73,7 +73,7 @@ def _fuse(trace: Trace) -> Fused:
 
     scalars, fills = _initial_state(trace, small, moments)
     leaves = [
-        FusedLeaf(formula.rule.name, moments[leaf], fills[leaf]) if formula else None
+        FusedLeaf(formula.rule.known.name, moments[leaf], fills[leaf]) if formula else None
         for leaf, formula in enumerate(formulas)
     ]
     new_scalars = {i: trace.new_state[i] for i in small}
@@ -120,6 +120,11 @@ def _assign_rules(trace: Trace, calls: Sequence[Call], grads: Sequence[Term]) ->
 def _why_not_a_gradient(term: Term) -> str:
     if _follows_a_rule(term):
         return "a leaf goes through two of jaxoffload's transformations"
+    if not term.reads_data:
+        return (
+            "some gradients are zeroed or replaced before jaxoffload's transformation; to freeze "
+            "leaves, use optax.selective_transform or the Trainer's `trainable`"
+        )
     if term.call is None or author(term) == "optax.clip_by_global_norm":
         return (
             "the gradients reach jaxoffload's transformation neither as they are nor through "
@@ -172,7 +177,9 @@ def _formula(trace: Trace, leaf: int, call: Call | None) -> Formula | None:
     if not update.has_direction and isinstance(rule, Adam) and rule.eps == 0:
         # The kernel would multiply by a rate of zero, and 0 / 0 would survive that.
         raise NotFusable(f"the direction of {name} is discarded, and with eps=0 it may be NaN")
-    return Formula(rule, tuple(zip(call.params["traced"], numbers, strict=True)), update)
+    return Formula(
+        TracedRule(rule, tuple(zip(call.params["traced"], numbers, strict=True))), update
+    )
 
 
 def _initial_state(

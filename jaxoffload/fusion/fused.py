@@ -1,16 +1,18 @@
 """A fused optimizer: the numbers that the kernel needs for each leaf at each step."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from jaxoffload._compat.terms import Term
 from jaxoffload._types import PyTree
-from jaxoffload.fusion.linear import Linear, Product
+from jaxoffload.fusion.linear import Linear
 from jaxoffload.fusion.scalars import ScalarProgram
 from jaxoffload.kernel.rules import Rule
+
+T = TypeVar("T")
 
 # The kernel takes decay that follows the rate as their quotient. Past this, its product with a
 # weight could overflow float32.
@@ -48,36 +50,43 @@ class Advance:
 
 
 @dataclass(frozen=True)
+class TracedRule:
+    """A rule, some of whose numbers change from step to step."""
+
+    known: Rule  # Its traced fields are None.
+    traced: tuple[tuple[str, Term], ...]  # Those fields, and "count" if the rule keeps one.
+
+    def evaluate(self, numbers: Mapping[Term, float]) -> tuple[tuple[float, ...], int | None]:
+        """The coefficients and the count. Python's floats keep `1 - b2**count` accurate."""
+        fields = {name: numbers[term] for name, term in self.traced}
+        count = int(fields.pop("count")) if "count" in fields else None
+        rule = type(self.known)(**vars(self.known) | fields) if fields else self.known
+        return rule.coefficients(count), count
+
+
+@dataclass(frozen=True)
 class Formula:
     """How to work out a `LeafStep`. Leaves that are treated alike have equal formulas."""
 
-    rule: Rule  # Its traced fields are None.
-    traced: tuple[tuple[str, Term], ...]  # Those fields, and "count" if the rule keeps one.
+    rule: TracedRule
     update: Linear
 
     @property
     def scalars(self) -> list[Term]:
-        return [*dict(self.traced).values(), *self.update.factors]
+        return [*dict(self.rule.traced).values(), *self.update.factors]
 
-    def evaluate(self, values: Mapping[Term, np.ndarray]) -> LeafStep:
-        def product(factors: Product) -> float:
-            return math.prod([values[factor].item() for factor in factors], start=1.0)
 
-        fields = {name: values[term].item() for name, term in self.traced}
-        count = fields.pop("count", None)
-        rule = type(self.rule)(**vars(self.rule) | fields) if fields else self.rule
-        coefficients = rule.coefficients(count)
-        rate, decay = -product(self.update.rate), sum(map(product, self.update.early_decay), 0.0)
-        late_decay = -sum(map(product, self.update.late_decay))
-        if abs(late_decay) > abs(rate) * MAX_DECAY_QUOTIENT:
-            # As at the start of a warm-up. The rate moves into the direction, which is exact.
-            coefficients = tuple(
-                x * rate if i in ADAM_DIRECTION_WEIGHTS else x for i, x in enumerate(coefficients)
-            )
-            return LeafStep(coefficients, 1.0, rate * decay + late_decay, count)
-        if late_decay:
-            decay += late_decay / rate if rate else math.nan
-        return LeafStep(coefficients, rate, decay, count)
+def _leaf_step(
+    coefficients: tuple[float, ...], count: int | None, scale: float, decay: float, late: float
+) -> LeafStep:
+    """Adds `scale * (direction + decay * w) + late * w` to the weights."""
+    if abs(late) > abs(scale) * MAX_DECAY_QUOTIENT:
+        # As at the start of a warm-up. The scale moves into the direction, which is exact.
+        coefficients = tuple(
+            x * -scale if i in ADAM_DIRECTION_WEIGHTS else x for i, x in enumerate(coefficients)
+        )
+        return LeafStep(coefficients, 1.0, -scale * decay - late, count)
+    return LeafStep(coefficients, -scale, decay + (late / scale if scale else late), count)
 
 
 class Fused:
@@ -100,8 +109,12 @@ class Fused:
         program: ScalarProgram,
     ) -> None:
         self.state_types, self.leaves = state_types, leaves
-        places = {formula: i for i, formula in enumerate(dict.fromkeys(formulas))}
-        self._formulas, self._places = list(places), [places[formula] for formula in formulas]
+        # What several leaves share is worked out once a step.
+        distinct = _numbered(filter(None, formulas))
+        self._rules = _numbered(formula.rule for formula in distinct)
+        self._updates = [(self._rules[formula.rule], formula.update) for formula in distinct]
+        self._update_of_leaf = [distinct[formula] if formula else None for formula in formulas]
+        self._terms = {term for formula in distinct for term in formula.scalars}
         self._max_norm, self._program = max_norm, program
         self._initial_scalars, self._new_scalars = initial_scalars, new_scalars
 
@@ -112,12 +125,18 @@ class Fused:
     def advance(self, scalars: Mapping[int, np.ndarray]) -> Advance:
         """The update that follows the state `scalars`, which is left as it is."""
         values = self._program(scalars)
-        steps = [formula and formula.evaluate(values) for formula in self._formulas]
+        numbers = {term: values[term].item() for term in self._terms}
+        rules = [rule.evaluate(numbers) for rule in self._rules]
+        steps = [_leaf_step(*rules[i], *update.evaluate(numbers)) for i, update in self._updates]
         return Advance(
-            [steps[place] for place in self._places],
+            [None if i is None else steps[i] for i in self._update_of_leaf],
             float(values[self._max_norm].item()) if self._max_norm else None,
             {
                 index: np.array(values[term], self._initial_scalars[index].dtype)
                 for index, term in self._new_scalars.items()
             },
         )
+
+
+def _numbered(items: Iterable[T]) -> dict[T, int]:
+    return {item: i for i, item in enumerate(dict.fromkeys(items))}

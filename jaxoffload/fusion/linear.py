@@ -1,5 +1,7 @@
 """Reads a leaf's update as multiples of a rule's direction and of the weight."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,6 +31,15 @@ class Linear:
     def factors(self) -> list[Term]:
         return [x for part in (self.rate, *self.early_decay, *self.late_decay) for x in part]
 
+    def evaluate(self, numbers: Mapping[Term, float]) -> tuple[float, float, float]:
+        """The rate, the early decay and the late decay."""
+        number, early, late = numbers.__getitem__, 0.0, 0.0
+        for product in self.early_decay:
+            early += math.prod(map(number, product))
+        for product in self.late_decay:
+            late += math.prod(map(number, product))
+        return math.prod(map(number, self.rate), start=1.0), early, late
+
     def times(self, factor: Term) -> "Linear":
         late_decay = tuple((*product, factor) for product in self.late_decay)
         return Linear((*self.rate, factor), self.early_decay, late_decay)
@@ -43,8 +54,6 @@ def read_update(update: Term, weight: Term, rule: Call | None, name: str) -> Lin
     """`rule` is the call that advances the moments of this leaf, whose path is `name`."""
 
     def read(term: Term) -> Linear:
-        if term.shape != weight.shape:
-            raise NotFusable(f"the update of {name} does not have the shape of that leaf")
         if term is weight:
             return Linear(late_decay=((),))
         if rule and term is rule.results[0]:
@@ -61,7 +70,9 @@ def read_update(update: Term, weight: Term, rule: Call | None, name: str) -> Lin
                 factor, rest = (y, x) if x.reads_data else (x, y)
                 if factor.scalar and not factor.reads_data:
                     return read(rest).times(factor.scalar)
-            case terms.ADD | terms.SUBTRACT, (x, y):
+            case terms.ADD | terms.SUBTRACT, (x, y) if all(
+                z.reads_data or _is_zero(z) for z in (x, y)
+            ):
                 first = read(x)
                 second = read(y) if term.operation == terms.ADD else read(y).times(_MINUS_ONE)
                 if not second.has_direction:
@@ -75,6 +86,8 @@ def read_update(update: Term, weight: Term, rule: Call | None, name: str) -> Lin
 
     if rule is None and not _is_zero(update):
         raise NotFusable(f"{name} is updated, but not by one of jaxoffload's transformations")
+    if update.shape != weight.shape:
+        raise NotFusable(f"the update of {name} does not have the shape of that leaf")
     return read(update)
 
 

@@ -20,7 +20,9 @@ class NotFusable(Exception):
 
 def author(term: Term) -> str:
     """Who computed `term`, as the subject of a sentence."""
-    return (term.call and term.call.author()) or "a transformation"
+    if term.call is None or term.operation == markers.rule_p.name:
+        return "a transformation"
+    return term.call.author() or "a transformation"
 
 
 class Trace:
@@ -52,12 +54,12 @@ class Trace:
         except Exception as error:  # The unfused path will raise it, with the real traceback.
             summary = f"{type(error).__name__}: {error}".splitlines()[0]
             raise NotFusable(f"its update could not be traced ({summary})") from error
-        if program.effects:
-            raise NotFusable("its update has a side effect, such as printing or a callback")
         if jax.tree.structure(tuple(results)) != jax.tree.structure(types[:2]):
             raise NotFusable("its update changes the structure of the updates or of the state")
         inputs = [*self.grads, *self.state, *self.weights, *_inputs(SCALAR, True)]
         outputs = self.terms.apply(program, inputs)
+        if self.terms.has_effects:
+            raise NotFusable("it has a side effect, such as printing or a callback")
         self.updates, self.new_state = outputs[: len(self.grads)], outputs[len(self.grads) :]
 
     def clipper(self) -> Callable[[Term], Sequence[Term]]:

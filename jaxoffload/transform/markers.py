@@ -38,7 +38,9 @@ class RuleMarker:
 
     def __init__(self, rule: Rule, count: jax.Array | None) -> None:
         fields = vars(rule)
-        self.traced = {name: x for name, x in fields.items() if isinstance(x, jax.core.Tracer)}
+        self.traced: dict[str, jax.Array] = {
+            name: x for name, x in fields.items() if isinstance(x, jax.core.Tracer)
+        }
         known = {n: None if n in self.traced else np.asarray(x).item() for n, x in fields.items()}
         self.rule = type(rule)(**known)
         if count is not None:
