@@ -51,6 +51,43 @@ def test_frozen_batch_statistics_do_not_warn():
     assert_same_bits(trainer.params.var[...], model.var[...])
 
 
+def tied(shares_module=False):
+    first, second = (nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in range(2))
+    second.kernel = first.kernel
+    return nnx.Sequential(first, first if shares_module else second)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [tied, lambda: tied(shares_module=True), lambda: nnx.State(dict.fromkeys("ab", nnx.Param(X)))],
+    ids=["weight", "module", "state"],
+)
+def test_a_shared_nnx_weight_is_refused(make):
+    with pytest.raises(ValueError, match=r"params\S+ and params\S+ are one shared .*nnx\.split"):
+        problems.trainer(loss_fn=square, params=make())
+
+
+def test_a_shared_nnx_weight_stays_tied_once_split():
+    graph, state = nnx.split(model := tied())
+    trainer = problems.trainer(optax.sgd(0.1), lambda s: square(nnx.merge(graph, s)), state)
+    trainer.step()
+    nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param).update(model, nnx.grad(square)(model))
+    assert_close(jax.tree.leaves(trainer.params), jax.tree.leaves(nnx.state(model)))
+
+
+def test_a_shared_nnx_weight_may_be_frozen():
+    only_biases = lambda model: jax.tree.map(lambda leaf: leaf.ndim == 1, model)
+    trainer = problems.trainer(loss_fn=square, params=tied(), trainable=only_biases)
+    assert_close(trainer.step().loss, square(tied()))
+
+
+def test_one_array_given_twice_is_two_weights():
+    loss = lambda params: (params["a"] - params["b"]).sum()
+    trainer = problems.trainer(optax.sgd(1.0), loss, {"a": X, "b": X})
+    trainer.step()
+    assert_close(trainer.params, {"a": X - 1, "b": X + 1})
+
+
 def test_set_params_refuses_a_changed_constant():
     model = eqx.nn.Linear(4, 4, key=jax.random.key(0)), eqx.nn.Dropout(0.2)
     trainer = problems.trainer(loss_fn=lambda model: square(jax.vmap(model[0])), params=model)

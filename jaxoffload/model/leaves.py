@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.tree_util import KeyPath
 
 from jaxoffload import _trees
+from jaxoffload._types import PyTree
 from jaxoffload.model import sharding
 from jaxoffload.model.options import Options
 from jaxoffload.state.layout import Layout
@@ -19,6 +21,8 @@ from jaxoffload.state.layout import Layout
 
 @dataclass(frozen=True)
 class Leaf:
+    """One array among the weights: its name, type and layout, but not its values."""
+
     position: int  # Among all the leaves of the tree.
     name: str
     type: jax.ShapeDtypeStruct  # As given.
@@ -31,13 +35,20 @@ class Leaf:
 
 
 class Model:
-    """Arrays are `trained` or `frozen`. Other leaves, like Equinox's functions, are constants."""
+    """Describes the user's tree of weights. It holds no array, and never changes once built.
 
-    def __init__(self, params: Any, options: Options) -> None:
+    Attributes:
+        mesh: The user's, with automatic axes, or else one of a single device.
+        trained: The floating-point arrays that `trainable` selects.
+        frozen: All other arrays.
+        constants: The leaves that are no arrays, like Equinox's functions, by name.
+    """
+
+    def __init__(self, params: PyTree, options: Options) -> None:
         self.mesh = sharding.working_mesh(options.mesh)
         self.trained: list[Leaf] = []
         self.frozen: list[Leaf] = []
-        self.constants: dict[str, Any] = {}
+        self.constants: dict[str, object] = {}
 
         leaves, self._tree = jax.tree.flatten_with_path(params)
         self._names = [jax.tree_util.keystr(path) for path, _ in leaves]
@@ -66,10 +77,12 @@ class Model:
         if not self.trained:
             selected = "" if options.trainable is None else " among those that trainable selects"
             raise ValueError(f"params has no trainable floating-point arrays{selected}")
+        _refuse_shared_nnx_weights(params, [leaves[leaf.position][0] for leaf in self.trained])
         _warn_of_nnx_state(params, {leaf.name for leaf in self.trained})
 
     @property
     def arrays(self) -> list[Leaf]:
+        """The trained leaves, then the frozen ones: the order of every list of weights."""
         return self.trained + self.frozen
 
     @property
@@ -77,20 +90,21 @@ class Model:
         """None for a mesh that is only planned for."""
         return self.mesh.devices.flat[0].platform if isinstance(self.mesh, Mesh) else None
 
-    def tree(self, arrays: Iterable[Any]) -> Any:
+    def tree(self, arrays: Iterable[Any]) -> PyTree:
         """The user's tree, from values in the order of `self.arrays`."""
         return self._unflatten(self.arrays, arrays, list(map(self.constants.get, self._names)))
 
-    def trained_tree(self, trained: Iterable[Any]) -> Any:
+    def trained_tree(self, trained: Iterable[Any]) -> PyTree:
         """The tree that the optimizer sees, with None for all that does not train."""
         return self._unflatten(self.trained, trained, [None] * len(self._names))
 
-    def master_types(self) -> Any:
+    def master_types(self) -> PyTree:
+        """The optimizer's tree, with the shapes of the trained leaves in float32."""
         return self.trained_tree(
             jax.ShapeDtypeStruct(leaf.type.shape, np.float32) for leaf in self.trained
         )
 
-    def values(self, params: Any) -> list[Any]:
+    def values(self, params: PyTree) -> list[Any]:
         """The arrays of a tree like the first, in the order of `self.arrays`."""
         for name, new in _trees.by_name(params).items():
             old = self.constants.get(name)
@@ -109,19 +123,41 @@ class Model:
             if (new := _trees.to_numpy(value)).dtype != dtype and (new.astype(dtype) != new).any():
                 raise TypeError(f"params{leaf.name} is frozen as {dtype}, not as {new.dtype}")
 
-    def _unflatten(self, leaves: list[Leaf], values: Iterable[Any], rest: list[Any]) -> Any:
+    def _unflatten(self, leaves: list[Leaf], values: Iterable[Any], rest: list[Any]) -> PyTree:
         for leaf, value in zip(leaves, values, strict=True):
             rest[leaf.position] = value
         return self._tree.unflatten(rest)
 
 
-def _is_array(path: tuple[Any, ...], value: Any) -> bool:
+def _is_array(path: KeyPath, value: object) -> bool:
     # A Python float in a dict or list is a weight; in a module's field, a setting like a drop rate.
     in_field = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
     return isinstance(value, _trees.ARRAYS) or (isinstance(value, float) and not in_field)
 
 
-def _warn_of_nnx_state(params: Any, trained: set[str]) -> None:
+def _refuse_shared_nnx_weights(params: PyTree, trained: list[KeyPath]) -> None:
+    """NNX ties weights by identity, which a pytree loses: each place would train its own copy."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return
+    holders = {path[:length] for path in trained for length in range(len(path) + 1)}
+    seen: dict[int, tuple[KeyPath, object]] = {}  # The node is kept so that its id stays its own.
+
+    def visit(path: KeyPath, node: object) -> bool:
+        if isinstance(node, nnx.Variable | nnx.Module):
+            first, _ = seen.setdefault(id(node), (path, node))
+            if first != path and (first in holders or path in holders):
+                names = " and ".join(f"params{jax.tree_util.keystr(p)}" for p in (first, path))
+                raise ValueError(
+                    f"{names} are one shared {type(node).__name__}, which would train as two. To "
+                    "keep it tied, give the Trainer the state from `graph, state = "
+                    "nnx.split(model)`, and call `nnx.merge(graph, state)` in the loss."
+                )
+        return False
+
+    jax.tree.flatten_with_path(params, is_leaf=visit, is_leaf_takes_path=True)
+
+
+def _warn_of_nnx_state(params: PyTree, trained: set[str]) -> None:
     if (nnx := sys.modules.get("flax.nnx")) is None:
         return
     is_state = lambda node: isinstance(node, nnx.BatchStat | nnx.RngCount)
@@ -137,7 +173,8 @@ def _warn_of_nnx_state(params: Any, trained: set[str]) -> None:
             return
 
 
-def _trainable_flags(trainable: Any, params: Any) -> list[bool]:
+def _trainable_flags(trainable: PyTree, params: PyTree) -> list[bool]:
+    """For each leaf, whether the Trainer's `trainable` option selects it."""
     if isinstance(trainable, type):
         kind = trainable
         is_kind = lambda node: isinstance(node, kind)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxoffload import _trees
+from jaxoffload._types import PyTree
 from jaxoffload.state.layout import axes_by_dimension
 from jaxoffload.transform.placement import default_device
 
@@ -29,7 +30,7 @@ def working_mesh(mesh: Mesh | AbstractMesh | None) -> Any:
     return Mesh(mesh.devices, mesh.axis_names, automatic)
 
 
-def leaf_specs(params: Any, param_specs: Any, mesh: Mesh) -> list[PartitionSpec]:
+def leaf_specs(params: PyTree, param_specs: PyTree, mesh: Mesh) -> list[PartitionSpec]:
     """For each leaf: from `param_specs`, else Flax's metadata, else the way that it is placed."""
     if param_specs is None:
         return _own_specs(params, mesh)
@@ -48,7 +49,8 @@ def leaf_specs(params: Any, param_specs: Any, mesh: Mesh) -> list[PartitionSpec]
     ]
 
 
-def _own_specs(params: Any, mesh: Mesh) -> list[PartitionSpec]:
+def _own_specs(params: PyTree, mesh: Mesh) -> list[PartitionSpec]:
+    """What the leaves say of themselves, by Flax's metadata or by their placement."""
     import flax.linen as nn
     from flax import nnx
 
@@ -71,6 +73,7 @@ def _own_specs(params: Any, mesh: Mesh) -> list[PartitionSpec]:
 
 
 def fit_spec(name: str, spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
+    """The spec, checked. A dimension that it does not divide stays whole, with a warning."""
     if any(spec[len(shape) :]):
         raise ValueError(f"params{name} has shape {shape}, too few dimensions for {spec}")
     axes = axes_by_dimension(PartitionSpec(*spec[: len(shape)]), len(shape))
@@ -89,6 +92,7 @@ def fit_spec(name: str, spec: PartitionSpec, shape: tuple[int, ...], mesh: Mesh)
 
 
 def argument_sharding(leaf: Any, mesh: Mesh) -> jax.sharding.Sharding:
+    """The array's own if it lies on the mesh. Else its rows are split, if the data axis can."""
     if _is_on(mesh, leaf):
         return NamedSharding(mesh, leaf.sharding.spec)
     divides = len(leaf.shape) > 0 and leaf.shape[0] % mesh.shape[DATA_AXIS] == 0
@@ -96,6 +100,7 @@ def argument_sharding(leaf: Any, mesh: Mesh) -> jax.sharding.Sharding:
 
 
 def place_argument(leaf: Any, mesh: Mesh) -> Any:
+    """Puts an array on the mesh, unless `jit` can take it as it is. Numbers pass through."""
     if not isinstance(leaf, _trees.ARRAYS) or (mesh.size == 1 and not isinstance(leaf, jax.Array)):
         return leaf
     if isinstance(leaf, jax.Array) and leaf.sharding.device_set == set(mesh.devices.flat):
@@ -111,6 +116,7 @@ def place_argument(leaf: Any, mesh: Mesh) -> Any:
     return _trees.from_numpy(placed, leaf)
 
 
-def _is_on(mesh: Mesh, leaf: Any) -> bool:
+def _is_on(mesh: Mesh, leaf: object) -> bool:
+    """Whether the leaf is placed on a mesh with the same axes."""
     sharding = getattr(leaf, "sharding", None)
     return isinstance(sharding, NamedSharding) and dict(sharding.mesh.shape) == dict(mesh.shape)
