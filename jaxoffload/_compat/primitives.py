@@ -16,6 +16,10 @@ SCAN = "scan"
 LOOPS = (SCAN, "while")
 MATRIX_PRODUCT = "dot_general"
 SHARDING_CONSTRAINT = "sharding_constraint"
+SCATTER_ADD = "scatter-add"
+UPDATE_SLICE = "dynamic_update_slice"
+ADD_GRADIENTS = "add_any"
+KERNEL = "pallas_call"
 
 
 class Scan(NamedTuple):
@@ -37,6 +41,20 @@ class Scan(NamedTuple):
             constants, carried, _ = params["ft_in"].unpack()
             counts = len(constants), len(carried)
         return cls(params["jaxpr"], *counts, params["length"], params["reverse"], params["unroll"])
+
+
+class Scatter(NamedTuple):
+    """A scatter's parameters. Its operands are the array, the indices and the updates."""
+
+    dimensions: jax.lax.ScatterDimensionNumbers
+    is_sorted: bool
+    is_unique: bool
+    mode: jax.lax.GatherScatterMode
+
+    @classmethod
+    def of(cls, eqn: Equation) -> "Scatter":
+        names = "dimension_numbers", "indices_are_sorted", "unique_indices", "mode"
+        return cls(*(eqn.params[name] for name in names))
 
 
 def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:

@@ -1,15 +1,18 @@
 """What the device runs: forward and backward, or a function to evaluate."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.stages import Wrapped
 
 from jaxoffload import _trees
-from jaxoffload.device import rewrite
+from jaxoffload._compat import ordering
+from jaxoffload._types import LossFn, PyTree
+from jaxoffload.device import lookups, rewrite
+from jaxoffload.device.arguments import Compilations, Constants, unwrap_arguments, wrap_arguments
 from jaxoffload.device.compiling import jit_for
 from jaxoffload.device.route import Route
 from jaxoffload.model import sharding
@@ -19,53 +22,47 @@ from jaxoffload.model.options import Options
 EVALUATORS_KEPT = 16
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Static:
-    value: Any
-
-
-def wrap_arguments(args: Any, place: Callable[[Any], Any]) -> Any:
-    """Arrays and numbers are traced. Anything else, such as a flag or a string, is a constant."""
-
-    def wrap(leaf: Any) -> Any:
-        traced = isinstance(leaf, (*_trees.ARRAYS, int, float, complex)) and type(leaf) is not bool
-        return place(leaf) if traced else _Static(leaf)
-
-    return jax.tree.map(wrap, args)
-
-
-def _unwrap_arguments(args: Any) -> Any:
-    is_static = lambda x: isinstance(x, _Static)
-    return jax.tree.map(lambda x: x.value if is_static(x) else x, args, is_leaf=is_static)
-
-
 class Program:
-    """Both functions take the weights in the order of `model.arrays`; streamed ones are pinned."""
+    """Owns the compiled functions of one Trainer, and no training state. Use it from one thread.
 
-    def __init__(self, loss_fn: Callable, model: Model, options: Options, route: Route) -> None:
+    The functions take the weights in the order of `model.arrays`; streamed ones are pinned. They
+    donate nothing, so a call that fails or is interrupted leaves its operands as they were.
+
+    Attributes:
+        step: `step(weights, loss_scale, args)` returns what `route.send` gave for each trained
+            leaf, the loss, and the loss function's `aux`.
+        late: Once `step` is traced, the names of the gradients that a loop builds up whole.
+    """
+
+    def __init__(self, loss_fn: LossFn, model: Model, options: Options, route: Route) -> None:
         self.loss_fn, self.model, self.options, self.route = loss_fn, model, options, route
-        self.late: list[str] = []  # Once traced: the gradients that a loop builds up whole.
+        self.late: list[str] = []
         self._jit = jit_for(model.platform)
         results = [route.result_sharding(i) for i in range(len(model.trained))]
         replicated = jax.NamedSharding(model.mesh, jax.P())
         self.step = self._jit(self._step, out_shardings=(results, replicated, None))
-        self._evaluators: dict[Any, Callable] = {}
+        self._evaluators: dict[Hashable, Wrapped] = {}
+        self._constants = Constants()
+        self._step_compilations = Compilations("the step")
+        self._evaluate_compilations: dict[Hashable, Compilations] = {}
 
-    def run(self, jitted: Callable, *operands: Any, args: Any) -> Any:
+    def run(self, jitted: Wrapped, *operands: PyTree, args: PyTree) -> PyTree:
         """Calls `step` or an evaluator, with the user's `args` last, and waits for it."""
-        args = wrap_arguments(args, lambda leaf: sharding.place_argument(leaf, self.model.mesh))
+        place = functools.partial(sharding.place_argument, mesh=self.model.mesh)
+        args = wrap_arguments(args, place, self._constants)
         with self.scope():
             return jax.block_until_ready(jitted(*operands, args))
 
-    def scope(self) -> Any:
+    def scope(self) -> contextlib.AbstractContextManager[object]:
         """Lets the user's code name the mesh's axes."""
         mesh = self.model.mesh if self.options.mesh is not None else None
         if isinstance(mesh, jax.sharding.AbstractMesh):
             return jax.sharding.use_abstract_mesh(mesh)
         return jax.set_mesh(mesh)
 
-    def evaluator(self, fn: Callable) -> Callable:
+    def evaluator(self, fn: LossFn) -> Wrapped:
+        """`fn` compiled as `evaluator(weights, args)`. The most recently used ones are kept."""
+        key: Hashable
         try:
             key = hash(fn), fn
         except TypeError:
@@ -87,51 +84,70 @@ class Program:
             sharding=leaf.layout.device_sharding,
         )
 
-    def _step(self, weights: list[jax.Array], scale: jax.Array, args: Any) -> tuple[Any, ...]:
+    def _step(self, weights: list[jax.Array], scale: jax.Array, args: PyTree) -> tuple[PyTree, ...]:
         count = len(self.model.trained)
 
-        def scaled_loss(trained: list[jax.Array], frozen: list[jax.Array]) -> tuple[Any, Any]:
-            result = self.loss_fn(self._params(trained + frozen), *_unwrap_arguments(args))
-            loss, aux = _split_result(result, self.options.has_aux)
-            return loss.astype(jnp.float32) * scale if self.options.scales_loss else loss, (
-                loss,
-                aux,
-            )
+        def gradients(weights: list[jax.Array], scale: jax.Array, args: PyTree) -> PyTree:
+            def scaled_loss(trained: list[jax.Array]) -> tuple[jax.Array, PyTree]:
+                params = self._params(trained + weights[count:])
+                result = self.loss_fn(params, *unwrap_arguments(args))
+                loss, aux = _split_result(result, self.options.has_aux)
+                scaled = loss.astype(jnp.float32) * scale if self.options.scales_loss else loss
+                return scaled, (loss, aux)
 
-        def gradients(weights: list[jax.Array]) -> tuple[Any, ...]:
-            grads, rest = jax.grad(scaled_loss, has_aux=True)(weights[:count], weights[count:])
-            return grads, *rest
+            grads, (loss, aux) = jax.grad(scaled_loss, has_aux=True)(weights[:count])
+            return grads, loss, aux
 
         sinks = {
             i: rewrite.Sink(functools.partial(self.route.send, i), not leaf.layout.splits_layers)
             for i, leaf in enumerate(self.model.trained)
         }
-        results, late = self._emit(gradients, weights, sinks)
+        with self._step_compilations.tracing(args):
+            results, late = self._emit(gradients, weights, (scale, args), sinks)
         self.late = [self.model.trained[i].name for i in late]
         return results
 
-    def _evaluate(self, fn: Callable, weights: list[jax.Array], args: Any) -> Any:
-        run = lambda weights: fn(self._params(weights), *_unwrap_arguments(args))
-        return self._emit(run, weights, {})[0] if self.options.stream_params else run(weights)
+    def _evaluate(self, fn: LossFn, weights: list[jax.Array], args: PyTree) -> PyTree:
+        # Counted by their code, so that a lambda that is made anew for each call is noticed.
+        code = getattr(fn, "__code__", type(fn))
+        name = f"the function {getattr(fn, '__name__', type(fn).__name__)} given to evaluate"
+        run = lambda weights, args: fn(self._params(weights), *unwrap_arguments(args))
+        with self._evaluate_compilations.setdefault(code, Compilations(name)).tracing(args):
+            return self._emit(run, weights, (args,), {})[0]
 
-    def _params(self, weights: Sequence[jax.Array]) -> Any:
+    def _params(self, weights: Sequence[jax.Array]) -> PyTree:
         leaves = self.model.arrays
         return self.model.tree(map(_trees.from_numpy, weights, (leaf.type for leaf in leaves)))
 
     def _emit(
-        self, fn: Callable, weights: list[jax.Array], sinks: dict[int, rewrite.Sink]
-    ) -> tuple[Any, list[int]]:
-        leaves = self.model.arrays
-        closed, results = jax.make_jaxpr(fn, return_shape=True)(list(map(self.device_type, leaves)))
-        arguments = [
-            rewrite.Streamed(x, leaf.layout, self.options.compute_dtype) if leaf.is_streamed else x
-            for leaf, x in zip(leaves, weights, strict=True)
-        ]
-        values, late = rewrite.emit(closed, arguments, sinks)
+        self,
+        fn: Callable[..., PyTree],
+        weights: list[jax.Array],
+        rest: tuple[PyTree, ...],
+        sinks: dict[int, rewrite.Sink],
+    ) -> tuple[PyTree, list[int]]:
+        """Traces `fn(weights, *rest)` with its transfers. Returns what `rewrite.emit` does."""
+        leaves, late = self.model.arrays, list[int]()
+        types = list(map(self.device_type, leaves))
+        traced, results = jax.make_jaxpr(fn, return_shape=True)(types, *rest)
+        jaxpr = lookups.sum_in_float32(traced)
+
+        def emit(*operands: jax.Array) -> list[jax.Array]:
+            arguments: list[jax.Array | rewrite.Streamed] = list(operands)
+            for i, leaf in enumerate(leaves):
+                if leaf.is_streamed:
+                    arguments[i] = rewrite.Streamed(operands[i], leaf.layout, types[i].dtype)
+            values, late[:] = rewrite.emit(jaxpr, arguments, sinks)
+            return values
+
+        operands = jax.tree.leaves((weights, rest))
+        is_ordered = ordering.has_ordered_effects(jaxpr)
+        values = ordering.call(emit, *operands) if is_ordered else emit(*operands)
         return jax.tree.structure(results).unflatten(values), late
 
 
-def _split_result(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
+def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
+    """The loss and the `aux` in what the loss function returned."""
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
         raise TypeError("with has_aux=True, loss_fn must return a pair (loss, aux)")
