@@ -37,7 +37,8 @@ if(JAXOFFLOAD_SIMDE)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns of the undefined registers in its own AVX-512 headers.
-  add_isa(avx512 -mavx512f -mavx512dq $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_isa(avx512 -mavx512f -mavx512dq -mavx512bw
+          $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon)
 endif()

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxoffload import _native, kernel
+from jaxoffload.kernel import chunks, rules
 from support import assert_same_bits
 
 DTYPES = [np.float32, jnp.bfloat16, np.float16]
@@ -94,6 +95,79 @@ def test_bits_do_not_depend_on_leaves_or_instruction_set(isa, cuts, dtype):
     step(whole, weight_decay=0.1)
     _native.select_isa(isa)
     assert_same_bits(parts, whole)
+
+
+def exact_step(rule, step, weights, grads, moments, rate, decay):
+    """Each rule as its paper has it, in float64."""
+    if rule.name == "lion":
+        direction = np.sign(rule.b1 * moments[0] + (1 - rule.b1) * grads)
+        moments = [rule.b2 * moments[0] + (1 - rule.b2) * grads]
+    elif rule.name == "adagrad":
+        moments = [moments[0] + grads**2]
+        direction = grads / np.sqrt(moments[0] + rule.eps)
+    else:
+        b1, b2 = rule.b1, rule.b2
+        moments = mu, nu = b1 * moments[0] + (1 - b1) * grads, b2 * moments[1] + (1 - b2) * grads**2
+        mean = mu / (1 - b1**step)
+        if rule.nesterov:
+            mean = b1 * mu / (1 - b1 ** (step + 1)) + (1 - b1) * grads / (1 - b1**step)
+        direction = mean / (np.sqrt(nu / (1 - b2**step) + rule.eps_root) + rule.eps)
+    return weights - rate * (direction + decay * weights), moments
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        rules.Adam(0.8, 0.9, 1e-3, 1e-4),
+        rules.Adam(0.8, 0.9, 1e-3, nesterov=True),
+        rules.Lion(0.9, 0.6),
+        rules.Adagrad(0.0, 1e-3),
+    ],
+    ids=lambda rule: rule.name,
+)
+def test_the_forecast_is_a_second_step_that_the_state_does_not_take(isa, rule):
+    """In one call, each task with scalars of its own."""
+    tasks, wanted = [], []
+    for step, rates, decays in [(1, (0.1, 0.2), (0.0, 0.3)), (5, (0.3, 0.05), (0.2, 0.0))]:
+        weights, grads, mu, nu = problem(77, seed=step).values()
+        moments = [{"mu": mu}.get(name, nu) for name in rule.moments]
+        now, then = map(chunks.Scalars, map(rule.coefficients, (step, step + 1)), rates, decays)
+        tasks.append(chunks.Task(grads, [weights], moments, 0 * weights, now, then, step, None))
+        grads, moments = 0.5 * np.float64(grads), np.float64(moments)
+        weights, moments = exact_step(rule, step, np.float64(weights), grads, moments, *now[1:])
+        ahead, _ = exact_step(rule, step + 1, weights, grads, moments, *then[1:])
+        wanted.append([weights, *moments, ahead])
+    chunks.update(rule.name, tasks, 0.5)
+    got = [[*task.master, *task.moments, task.out] for task in tasks]
+    np.testing.assert_allclose(got, wanted, rtol=1e-6, atol=3e-7)
+
+
+def test_each_array_gets_its_own_norm(isa):
+    sources = [problem(size, jnp.bfloat16)["grads"] for size in (5, 0, THREADED, 64)]
+    want = np.array([np.sum(x.astype(float) ** 2) for x in sources])
+    np.testing.assert_allclose(chunks.squared_norms(sources), want, rtol=1e-7)
+    sums = [np.full(x.size, np.nan, np.float32) for x in sources]
+    np.testing.assert_allclose(chunks.accumulate(sources, sums, 0.5, True), want / 4, rtol=1e-7)
+    np.testing.assert_allclose(chunks.accumulate(sources, sums, 1.5, False), want * 4, rtol=1e-7)
+
+
+def test_a_sum_in_bfloat16_has_no_bias(isa):
+    """To nearest, each of the 64 terms would be rounded away."""
+    size, term = 2**14, 2**-9 * 1.5
+    whole, cut = np.ones((2, size), jnp.bfloat16)
+    source = np.full(size, 2 * term, jnp.bfloat16)
+    row = chunks.Positions(np.array([3], np.uint64), size, 0)
+    for count in range(64):
+        norms = chunks.accumulate([source], [whole], 0.5, False, count, [row])
+        pieces = np.split(source, [77]), np.split(cut, [77])
+        chunks.accumulate(*pieces, 0.5, False, count, [row, row._replace(first=77)])
+    assert_same_bits(cut, whole)
+    assert norms == chunks.squared_norms([whole])
+    deviation = 2**-7 * np.sqrt(64 * 3 / 8 * 5 / 8)  # Of 64 independent roundings.
+    assert whole.astype(float).std() == pytest.approx(deviation, rel=0.05)
+    assert whole.astype(float).mean() == pytest.approx(1 + 64 * term, abs=5 * deviation / 2**7)
+    chunks.accumulate([source], [whole], 1.0, True, 0, [row])
+    assert_same_bits(whole, source)
 
 
 def test_concurrent_callers_get_their_own_results():

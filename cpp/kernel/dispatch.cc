@@ -31,7 +31,8 @@ std::vector<const Loops*> Supported() {
 #if defined(JAXOFFLOAD_SIMDE)
   supported.push_back(&avx512::kLoops);
 #elif defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw")) {
     supported.push_back(&avx512::kLoops);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && HasF16c()) {
@@ -69,7 +70,7 @@ const Loops& SelectedLoops() { return *Selected().load(); }
 Rule FindRule(std::string_view name) {
   const Loops& loops = SelectedLoops();
   for (int i = 0; i < loops.rule_count; ++i) {
-    const RuleLoop& rule = loops.rules[i];
+    const RuleLoops& rule = loops.rules[i];
     if (name == rule.name) return {i, rule.moments, rule.coefficients};
   }
   throw std::invalid_argument("the kernel has no optimizer named " + std::string(name));

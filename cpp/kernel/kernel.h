@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 #include <string_view>
 
@@ -11,6 +12,10 @@ enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16, kUInt16, kInt8 };
 
 constexpr int64_t SizeOf(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : dtype == DType::kInt8 ? 1 : 2;
+}
+
+[[gnu::always_inline]] constexpr bool IsFloat(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kBFloat16 || dtype == DType::kFloat16;
 }
 
 // Contiguous elements. A null `data` marks an array that the caller left out.
@@ -35,18 +40,27 @@ struct Positions {
   int64_t row_length = 0;
 };
 
+inline constexpr int kMaxScale = 95;  // Of packed moments: their largest code is still finite.
+
+// codecs.h describes the packed formats.
 struct Leaf {
   int64_t size = 0;
   Array grads{};
-  Array params{};  // float32, updated in place.
-  Array moments[kMaxMoments]{};
-  Array out{};  // Receives the new weights or, without `params`, the update's direction.
+  Array params{};                // float32, or the bfloat16 half of a packed master.
+  Array moments[kMaxMoments]{};  // A float array each, or one of uint16 for Adam's, packed.
+  Array out{};                   // Receives the new weights or, without `params`, the direction.
   Positions positions{};
+  Array residuals{};                     // The int8 half of a packed master.
+  int stored_scale = 0, next_scale = 0;  // Of packed moments, before the step and after.
 
-  // `count` elements from `begin` on. Not for stochastic rounding: positions are dropped.
+  // `count` elements from `begin` on.
   Leaf Slice(int64_t begin, int64_t count) const {
-    Leaf part{count, grads.From(begin), params.From(begin), {}, out.From(begin)};
-    for (int i = 0; i < kMaxMoments; ++i) part.moments[i] = moments[i].From(begin);
+    Leaf part = *this;
+    part.size = count;
+    part.positions.first += begin;
+    for (Array* array : {&part.grads, &part.params, &part.out, &part.residuals})
+      *array = array->From(begin);
+    for (Array& moment : part.moments) moment = moment.From(begin);
     return part;
   }
 };
@@ -72,7 +86,7 @@ struct Step {
   Rule rule{};
   Scalars scalars{};
   float grad_scale = 1;
-  bool stochastic = false;  // How bfloat16 moments are rounded.
+  bool stochastic = false;  // How bfloat16 moments are rounded. Packed state needs it.
   uint64_t count = 0;       // Keys the stochastic rounding.
 
   // With a forecast, `out` gets the weights after a further step with these scalars and the same
@@ -91,9 +105,21 @@ struct Pair {
   int64_t size = 0;
   Array source{};
   Array target{};
+
+  // These key the stochastic rounding of a sum in bfloat16. Each addition needs another count.
+  uint64_t count = 0;
+  Positions positions{};
 };
 
-// Results are the same bits for any thread count and instruction set.
+// The packed master or moments of `state`, and the same as float32: the weights, or mu and nu.
+struct Conversion {
+  Leaf state{};
+  Array fields[kMaxMoments]{};
+};
+
+// Results are the same bits for any thread count and instruction set. For dtypes that they do not
+// take, these functions throw std::invalid_argument before they write anything.
+
 void Update(std::span<const Task> tasks);
 void Update(const Step& step, std::span<const Leaf> leaves);
 
@@ -101,12 +127,16 @@ void Update(const Step& step, std::span<const Leaf> leaves);
 // `each`, unless it is empty, receives every pair's own.
 double SquaredNorm(std::span<const Pair> pairs, std::span<double> each = {});
 
-// Adds `scale * source` to each float32 target, or stores it there if `overwrite`. Returns the
-// targets' squared norm, as SquaredNorm does.
+// Adds `scale * source` to each target, or stores it there if `overwrite`. A target is float32, or
+// bfloat16 and rounded stochastically. Returns the targets' squared norm, as SquaredNorm does.
 double Accumulate(std::span<const Pair> pairs, float scale, bool overwrite,
                   std::span<double> each = {});
 
 // Rounds each source to its target's dtype, to nearest even.
 void Cast(std::span<const Pair> pairs);
+
+// Encode rounds to nearest. What Decode gives, it turns into the same bits again.
+void Encode(const Conversion& conversion);
+void Decode(const Conversion& conversion);
 
 }  // namespace jaxoffload

@@ -1,158 +1,124 @@
 // Compiled once for each instruction set: see vector.h.
 #include "kernel/loops.h"
 
+#include <type_traits>
+
+#include "kernel/codecs.h"
+#include "kernel/noise.h"
 #include "kernel/rules.h"
 #include "kernel/vector.h"
 
 namespace jaxoffload::JAXOFFLOAD_ISA {
 namespace {
 
-// Hardware prefetchers stop at each 4 KiB boundary and lose track of many streams.
-constexpr int64_t kPrefetchElements = 512;
-constexpr int64_t kLonePrefetchElements = 2048;  // A lone stream moves that much faster.
+constexpr int64_t kLonePrefetchElements = 4 * kPrefetchElements;  // A lone stream moves faster.
 
 // A smaller result is still in the cache when its reader comes, so it is better left there.
 constexpr int64_t kStreamFromElements = 1 << 18;
 
-bool ShouldStream(Array array, int64_t size, int64_t begin) {
-  if (!array.data || size < kStreamFromElements) return false;
-  return reinterpret_cast<uintptr_t>(Span(begin).Address(array)) % sizeof(Words) == 0;
+bool ShouldStream(Array out, int64_t size, int64_t begin) {
+  const int64_t offset = begin * (out.dtype == DType::kFloat32 ? 4 : 2);
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(out.data) + offset) % sizeof(Words) == 0;
+  return out.data && size >= kStreamFromElements && is_aligned;
 }
 
-// A bijection in which every input bit flips every output bit about half of the time.
-uint32_t Scramble(uint32_t x) {
-  x = (x ^ x >> 16) * 0x7feb352du;
-  x = (x ^ x >> 15) * 0x846ca68bu;
-  return x ^ x >> 16;
-}
-
-// 32 random bits an element, a function of the step and the element's position alone. The upper
-// half of the position must not change within one call of UpdateLoop.
-//
-// The step picks a stride and a start. The start alone makes each element's bits uniform and new
-// every step, which is all that unbiased rounding needs; one round of mixing hides the stride.
-class Noise {
+// A rule with one step's scalars.
+template <typename Formula>
+class Stepper {
  public:
-  Noise(uint64_t count, uint64_t position) {
-    const uint32_t step_key = Scramble(Scramble(uint32_t(count >> 32) + 1) + uint32_t(count));
-    const uint32_t start = Scramble(step_key + uint32_t(position >> 32));
-    const uint32_t stride = Scramble(start + 1) | 1;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      counters_[lane] = start + stride * uint32_t(position + lane);
-    }
-    advance_ += stride * kLanes;
+  explicit Stepper(const Scalars& scalars)
+      : learning_rate_(scalars.learning_rate), weight_decay_(scalars.weight_decay) {
+    const auto coefficient = [&](int i) { return Splat(scalars.coefficients[i]); };
+    formula_ = __builtin_bit_cast(Formula, MakeLine<sizeof(Formula) / sizeof(Floats)>(coefficient));
   }
 
-  // For the next vector of elements.
-  Words Draw() {
-    const Words bits = (counters_ ^ counters_ >> 16) * 0x846ca68bu;
-    counters_ += advance_;
-    return bits;
+  // Advances the moments and returns the direction.
+  Line Advance(const Line& grads, MomentLines<Formula::kMoments>& moments) const {
+    return MakeLine([&](int v) {
+      auto own = MakeLine<Formula::kMoments>([&](int m) { return moments[m][v]; });
+      const Floats direction = formula_(grads[v], own.vectors);
+      Unrolled<Formula::kMoments>([&](int m) { moments[m][v] = own[m]; });
+      return direction;
+    });
+  }
+
+  Line Descend(const Line& weights, Line direction) const {
+    if (weight_decay_ != 0) {
+      Unrolled([&](int v) { direction[v] = Fma(Splat(weight_decay_), weights[v], direction[v]); });
+    }
+    return MakeLine([&](int v) { return Fma(Splat(-learning_rate_), direction[v], weights[v]); });
   }
 
  private:
-  Words counters_{}, advance_{};
+  Formula formula_;
+  float learning_rate_, weight_decay_;
 };
 
-// `step` and `leaf` are private copies, which the compiler knows that no store can change.
-template <typename Formula, bool kHasTail>
-void UpdateRange(const Step step, const Leaf leaf, int64_t begin, int64_t end, uint64_t position) {
-  constexpr int kMoments = Formula::kMoments;
-  const auto formula_of = [](const Scalars& scalars) {
-    Floats coefficients[sizeof(Formula) / sizeof(Floats)];
-    for (int i = 0; Floats& each : coefficients) each = Splat(scalars.coefficients[i++]);
-    return __builtin_bit_cast(Formula, coefficients);
-  };
-  const Formula formula = formula_of(step.scalars), next_formula = formula_of(step.forecast);
-  Noise noise(step.count, position);
-  const bool stream = ShouldStream(leaf.out, leaf.size, begin);
-  const Array params{leaf.params.data, DType::kFloat32};
-  const auto descend = [&](const Line& weights, Line direction, const Scalars& scalars) {
-    if (scalars.weight_decay != 0) {
-      Unrolled([&](int v) {
-        direction[v] = Fma(Splat(scalars.weight_decay), weights[v], direction[v]);
-      });
-    }
-    return MakeLine(
-        [&](int v) { return Fma(Splat(-scalars.learning_rate), direction[v], weights[v]); });
-  };
+// All that the loop reads of the task is copied first: the compiler knows that no store changes
+// that.
+template <typename Formula, typename Master, typename Moments>
+[[gnu::flatten]] void UpdateLines(const Task& task, int64_t begin, int64_t end, uint64_t position) {
+  const Master master(task);
+  const Moments state(task);
+  const Stepper<Formula> now(task.step.scalars), next(task.step.forecast);
+  const Array source = task.leaf.grads, out = task.leaf.out;
+  const Floats grad_scale = Splat(task.step.grad_scale);
+  const bool has_forecast = task.step.has_forecast && out.data;
+  const bool stream = ShouldStream(out, task.leaf.size, begin);
+  Noise noise(task.step.count, position);
 
-  ForEachLine<kHasTail>(begin, end, [&](Span span) {
-    const auto load = [&](Array array) {
-      span.Prefetch(array, kPrefetchElements);
-      return span.Load(array);
-    };
-    const Line grads = load(leaf.grads);
-    Line moments[kMoments], now, next;
-    Unrolled<kMoments>([&](int m) { moments[m] = load(leaf.moments[m]); });
-    Unrolled([&](int v) {
-      Floats own[kMoments];
-      Unrolled<kMoments>([&](int m) { own[m] = moments[m][v]; });
-      now[v] = formula(grads[v] * step.grad_scale, own);
-      Unrolled<kMoments>([&](int m) { moments[m][v] = own[m]; });
-      next[v] = step.has_forecast ? next_formula(grads[v] * step.grad_scale, own) : Floats{};
-    });
+  for (int64_t index = begin; index < end; index += kLine) {
+    const Span span(index);
+    Line grads = span.Load(source);
+    Unrolled([&](int v) { grads[v] *= grad_scale; });
+    auto moments = state.Load(span);
+    const Line direction = now.Advance(grads, moments);
+    const RandomLine random =
+        master.IsStochastic() || state.IsStochastic() ? noise.Draw() : RandomLine{};
+    state.Store(span, moments, random);
 
-    const auto random = MakeLine([&](int) { return step.stochastic ? noise.Draw() : Words{}; });
-    Unrolled<kMoments>([&](int m) {
-      if (step.stochastic && leaf.moments[m].dtype == DType::kBFloat16) {
-        const auto nudge = [&](int v) { return random[v] >> 16 * m & 0xffff; };
-        // Arithmetic hands on an operand's NaN, or makes one with no payload.
-        const bool nans_are_narrow = leaf.grads.dtype == DType::kBFloat16;
-        span.StoreBFloat16(leaf.moments[m], moments[m], nudge, false, nans_are_narrow);
-      } else {
-        span.Store(leaf.moments[m], moments[m]);
+    if constexpr (std::is_same_v<Master, NoMaster>) {
+      if (out.data) span.Store(out, direction, stream);
+    } else {
+      const Line weights = now.Descend(master.Load(span), direction);
+      master.Store(span, weights, random);
+      if (has_forecast) {
+        span.Store(out, next.Descend(weights, next.Advance(grads, moments)), stream);
+      } else if (out.data) {
+        master.Publish(span, weights, out, stream);
       }
-    });
-
-    Line result = now;
-    if (params.data) {
-      span.Store(params, result = descend(load(params), now, step.scalars));
-      if (step.has_forecast) result = descend(result, next, step.forecast);
     }
-    if (leaf.out.data) span.Store(leaf.out, result, stream);
-  });
+  }
   if (stream) FinishStreams();
 }
 
-// The loop branches on dtypes and options. Given constants for them, the compiler drops those
-// branches and the registers that they hold. It takes whole lines only.
-template <typename Formula, DType kWeights, DType kMoments, bool kLooksAhead = false>
-[[gnu::flatten, gnu::noinline]] bool TrySpecialized(Step step, Leaf leaf, int64_t begin,
-                                                    int64_t end, uint64_t position) {
-  constexpr bool kStochastic = kMoments == DType::kBFloat16;
-  bool matches = leaf.params.data && step.stochastic == kStochastic;
-  matches &= kLooksAhead || !step.has_forecast;
-  const auto fix = [&](Array& array, DType dtype) {
-    matches &= !array.data || array.dtype == dtype;
-    array.dtype = dtype;
-  };
-  fix(leaf.grads, kWeights);
-  fix(leaf.out, kWeights);
-  for (int i = 0; i < Formula::kMoments; ++i) fix(leaf.moments[i], kMoments);
-  step.stochastic = kStochastic;
-  if (!kLooksAhead) step.has_forecast = false;
-  if (matches) UpdateRange<Formula, false>(step, leaf, begin, end, position);
-  return matches;
-}
+template <typename Master, typename Moments>
+struct Codecs {};
 
+// The combinations that exist, the most particular first. Each one lengthens the build.
 template <typename Formula>
-[[gnu::flatten]] void UpdateLoop(const Step& step, const Leaf& leaf, int64_t begin, int64_t end,
-                                 uint64_t position) {
-  using enum DType;
-  constexpr bool (*kCommonCases[])(Step, Leaf, int64_t, int64_t, uint64_t) = {
-      TrySpecialized<Formula, kBFloat16, kFloat32>, TrySpecialized<Formula, kBFloat16, kBFloat16>,
-      TrySpecialized<Formula, kBFloat16, kFloat32, true>,
-      TrySpecialized<Formula, kBFloat16, kBFloat16, true>,
-      TrySpecialized<Formula, kFloat32, kFloat32>};
-  const int64_t lines = (end - begin) / kLine * kLine;
-  int64_t done = 0;
-  for (const auto attempt : kCommonCases) {
-    if (done < lines && attempt(step, leaf, begin, begin + lines, position)) done = lines;
+UpdateLoop FindUpdateLoop(const Task& task) {
+  constexpr int kCount = Formula::kMoments;
+  using Float32Moments = FloatMoments<kCount, FixedFormat<DType::kFloat32, false>>;
+  using BFloat16Moments = FloatMoments<kCount, FixedFormat<DType::kBFloat16, true>>;
+  using AnyMoments = FloatMoments<kCount, AnyFormat>;
+
+  UpdateLoop found = nullptr;
+  const auto offer = [&]<typename Master, typename Moments>(Codecs<Master, Moments>) {
+    if (!found && Master::Accepts(task) && Moments::Accepts(task))
+      found = UpdateLines<Formula, Master, Moments>;
+  };
+  offer(Codecs<Float32Master, Float32Moments>());
+  offer(Codecs<Float32Master, BFloat16Moments>());
+  offer(Codecs<Float32Master, AnyMoments>());
+  offer(Codecs<NoMaster, AnyMoments>());
+  if constexpr (kCount == 2) {
+    offer(Codecs<PackedMaster, PackedMoments>());
+    offer(Codecs<Float32Master, PackedMoments>());
+  } else {
+    offer(Codecs<PackedMaster, BFloat16Moments>());
   }
-  if (begin + done < end) {
-    UpdateRange<Formula, true>(step, leaf, begin + done, end, position + done);
-  }
+  return found;
 }
 
 // One sum for each element of a line, whatever the vector's width, which fixes the rounding.
@@ -177,11 +143,13 @@ class Sum {
 
 double SumSquares(Array source, int64_t begin, int64_t end) {
   Sum sum;
-  ForEachLine(begin, end, [&](Span span) {
-    span.Prefetch(source, kLonePrefetchElements);
-    const Line values = span.Load(source);
-    sum.AddProducts(values, values);
-  });
+  ForEachLine(
+      begin, end,
+      [&](Span span) {
+        const Line values = span.Load(source);
+        sum.AddProducts(values, values);
+      },
+      kLonePrefetchElements);
   return sum.Total();
 }
 
@@ -198,7 +166,6 @@ double SumBFloat16Blocks(void* data, int64_t begin, int64_t end) {
     Line squares{};
     for (int i = 0; i < kBlock / kLine; ++i) {
       const Span span(block + i % kStreams * spacing + i / kStreams * kLine);
-      span.Prefetch(source, kPrefetchElements);
       const Line values = span.Load(source);
       Unrolled([&](int v) { squares[v] = Fma(values[v], values[v], squares[v]); });
     }
@@ -207,14 +174,14 @@ double SumBFloat16Blocks(void* data, int64_t begin, int64_t end) {
   return sum.Total();
 }
 
-[[gnu::flatten]] double SquaredNormLoop(const Pair& pair, int64_t begin, int64_t end) {
-  if (pair.source.dtype == DType::kBFloat16) {
+[[gnu::flatten]] double SquaredNormLoop(Array source, int64_t begin, int64_t end) {
+  if (source.dtype == DType::kBFloat16) {
     const int64_t tail = end - (end - begin) % kBlock;
-    const double blocks = SumBFloat16Blocks(pair.source.data, begin, tail);
+    const double blocks = SumBFloat16Blocks(source.data, begin, tail);
     // Outside this range, float32 has overflowed, or may have flushed squares that matter.
-    if (0x1p-80 < blocks && blocks < 0x1p+200) return blocks + SumSquares(pair.source, tail, end);
+    if (0x1p-80 < blocks && blocks < 0x1p+200) return blocks + SumSquares(source, tail, end);
   }
-  return SumSquares(pair.source, begin, end);
+  return SumSquares(source, begin, end);
 }
 
 [[gnu::flatten]] double AccumulateLoop(const Pair& pair, int64_t begin, int64_t end, float scale,
@@ -222,8 +189,6 @@ double SumBFloat16Blocks(void* data, int64_t begin, int64_t end) {
   const Array source = pair.source, target{pair.target.data, DType::kFloat32};
   Sum sum;
   ForEachLine(begin, end, [&](Span span) {
-    span.Prefetch(source, kPrefetchElements);
-    span.Prefetch(target, kPrefetchElements);
     const Line values = span.Load(source), before = overwrite ? Line{} : span.Load(target);
     const Line after = MakeLine([&](int v) { return Fma(Splat(scale), values[v], before[v]); });
     span.Store(target, after);
@@ -232,9 +197,42 @@ double SumBFloat16Blocks(void* data, int64_t begin, int64_t end) {
   return sum.Total();
 }
 
+[[gnu::flatten]] void AccumulateBFloat16Loop(const Pair& pair, int64_t begin, int64_t end,
+                                             float scale, bool overwrite, uint64_t position) {
+  const Array source = pair.source, target{pair.target.data, DType::kBFloat16};
+  Noise noise(~pair.count, position);  // Not the bits that an update with this count draws.
+  ForEachLine(begin, end, [&](Span span) {
+    const Line values = span.Load(source), before = overwrite ? Line{} : span.Load(target);
+    const Line after = MakeLine([&](int v) { return Fma(Splat(scale), values[v], before[v]); });
+    const RandomLine random = noise.Draw();
+    span.StoreBFloat16(target.data, after, [&](int v) { return random[v] >> 16; });
+  });
+}
+
 [[gnu::flatten]] void CastLoop(const Pair& pair, int64_t begin, int64_t end) {
   const Array source = pair.source, target = pair.target;
   ForEachLine(begin, end, [&](Span span) { span.Store(target, span.Load(source)); });
+}
+
+[[gnu::flatten]] void EncodeLoop(const Conversion& conversion, int64_t begin, int64_t end) {
+  const Task task{.leaf = conversion.state};
+  ForEachLine(begin, end, [&](Span span) {
+    const auto field = [&](int i) { return span.Read<Floats>(conversion.fields[i].data); };
+    if (task.leaf.params.data) return PackedMaster(task).Encode(span, field(0));
+    PackedMoments(task).Encode(span, MakeLine<2>(field));
+  });
+}
+
+[[gnu::flatten]] void DecodeLoop(const Conversion& conversion, int64_t begin, int64_t end) {
+  const Task task{.leaf = conversion.state};
+  ForEachLine(begin, end, [&](Span span) {
+    const auto store = [&](int i, const Line& x) {
+      span.Store({conversion.fields[i].data, DType::kFloat32}, x);
+    };
+    if (task.leaf.params.data) return store(0, PackedMaster(task).Decode(span));
+    const MomentLines<2> moments = PackedMoments(task).Load(span);
+    Unrolled<2>([&](int m) { store(m, moments[m]); });
+  });
 }
 
 template <typename List>
@@ -245,14 +243,21 @@ struct Table<RuleList<Formulas...>> {
   static_assert(((Formulas::kMoments <= kMaxMoments) && ...));
   static_assert(((sizeof(Formulas) <= kMaxCoefficients * sizeof(Floats)) && ...));
   static constexpr int kCount = sizeof...(Formulas);
-  static constexpr RuleLoop kRules[] = {{Formulas::kName, Formulas::kMoments,
-                                         sizeof(Formulas) / sizeof(Floats),
-                                         UpdateLoop<Formulas>}...};
+  static constexpr RuleLoops kRules[] = {{Formulas::kName, Formulas::kMoments,
+                                          sizeof(Formulas) / sizeof(Floats),
+                                          FindUpdateLoop<Formulas>}...};
 };
 
 }  // namespace
 
-extern constinit const Loops kLoops{JAXOFFLOAD_ISA_NAME, Table<Rules>::kRules, Table<Rules>::kCount,
-                                    SquaredNormLoop,     AccumulateLoop,       CastLoop};
+extern constinit const Loops kLoops{JAXOFFLOAD_ISA_NAME,
+                                    Table<Rules>::kRules,
+                                    Table<Rules>::kCount,
+                                    SquaredNormLoop,
+                                    AccumulateLoop,
+                                    AccumulateBFloat16Loop,
+                                    CastLoop,
+                                    EncodeLoop,
+                                    DecodeLoop};
 
 }  // namespace jaxoffload::JAXOFFLOAD_ISA

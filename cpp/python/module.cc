@@ -26,13 +26,16 @@ namespace {
 using enum Access;
 using enum DType;
 
+using Arrays = std::vector<nb::object>;
+constexpr DTypes kPackedMoments = {kUInt16};
+
 // The named tuples of jaxoffload/kernel/chunks.py.
 using PyScalars = std::tuple<std::vector<float>, float, float>;
 using RowStarts = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using PyPositions = std::tuple<RowStarts, int64_t, int64_t>;
-using PyTask = std::tuple<nb::object, std::vector<nb::object>, std::vector<nb::object>,
-                          std::optional<nb::object>, PyScalars, std::optional<PyScalars>, uint64_t,
-                          std::optional<PyPositions>, std::pair<int, int>>;
+using PyTask =
+    std::tuple<nb::object, Arrays, Arrays, std::optional<nb::object>, PyScalars,
+               std::optional<PyScalars>, uint64_t, std::optional<PyPositions>, std::pair<int, int>>;
 
 using Norms = std::pair<double, std::vector<double>>;  // Of all arrays together, and of each.
 
@@ -57,18 +60,26 @@ Positions ToPositions(const PyPositions& given, int64_t size) {
   return {uint64_t(first), row_starts.data(), row_length};
 }
 
+void BorrowMaster(BorrowedArrays& borrowed, const Arrays& master, Access access, Leaf& leaf) {
+  Require(master.size() == 1 || master.size() == 2, "the master weights are one array or two");
+  const bool is_packed = master.size() == 2;
+  leaf.params = borrowed.Borrow("params", master[0], access, {is_packed ? kBFloat16 : kFloat32});
+  if (is_packed) leaf.residuals = borrowed.Borrow("residuals", master[1], access, {kInt8});
+}
+
 Task ToTask(const PyTask& given, Rule rule, float grad_scale,
             const std::vector<std::string>& moment_names, BorrowedArrays& borrowed) {
   const auto& [grads, master, moments, out, scalars, forecast, count, positions, scales] = given;
-  Require(master.size() == 1, "wrong number of arrays for the master weights");
-  Require(std::ssize(moments) == rule.moments, "wrong number of moments");
+  const bool is_packed = moments.size() == 1 && rule.moments == 2;
+  Require(is_packed || std::ssize(moments) == rule.moments, "wrong number of moments");
   Require(out || !forecast, "a forecast needs `out`");
-  Leaf leaf;
+  Leaf leaf{.stored_scale = scales.first, .next_scale = scales.second};
   borrowed.StartGroup();
-  leaf.params = borrowed.Borrow("params", master[0], kWrite, {kFloat32});
+  BorrowMaster(borrowed, master, kWrite, leaf);
   leaf.grads = borrowed.Borrow("grads", grads, kRead, kFloats);
   for (size_t m = 0; m < moments.size(); ++m) {
-    leaf.moments[m] = borrowed.Borrow(moment_names.at(m), moments[m], kWrite, kFloats);
+    leaf.moments[m] = borrowed.Borrow(moment_names.at(m), moments[m], kWrite,
+                                      is_packed ? kPackedMoments : kFloats);
   }
   if (out) leaf.out = borrowed.Borrow("out", *out, kWrite, kFloats);
   leaf.size = borrowed.Size();
@@ -125,13 +136,43 @@ Norms PySquaredNorm(const nb::list& grads, bool indexed) {
 }
 
 std::vector<double> PyAccumulate(const nb::list& sources, const nb::list& targets, float scale,
-                                 bool overwrite) {
+                                 bool overwrite, uint64_t count,
+                                 const std::optional<std::vector<PyPositions>>& positions) {
   BorrowedArrays borrowed(true);
-  const std::vector<Pair> pairs = BorrowPairs(borrowed, sources, targets, {kFloat32});
+  std::vector<Pair> pairs =
+      BorrowPairs(borrowed, sources, targets, {positions ? kBFloat16 : kFloat32});
+  Require(!positions || positions->size() == pairs.size(), "each target needs its positions");
+  for (size_t i = 0; positions && i < pairs.size(); ++i) {
+    pairs[i].count = count;
+    pairs[i].positions = ToPositions((*positions)[i], pairs[i].size);
+  }
   const nb::gil_scoped_release unlocked;
   std::vector<double> each(pairs.size());
   Accumulate(pairs, scale, overwrite, each);
   return each;
+}
+
+template <bool kEncodes>
+void PyConvert(const Arrays& fields, const Arrays& planes, int scale) {
+  Require((fields.size() == 1 && planes.size() == 2) || (fields.size() == 2 && planes.size() == 1),
+          "a packed master is one field in two planes, and packed moments are two fields in one");
+  BorrowedArrays borrowed(false);
+  borrowed.StartGroup();
+  Conversion conversion{{.stored_scale = scale, .next_scale = scale}};
+  for (size_t i = 0; i < fields.size(); ++i) {
+    conversion.fields[i] =
+        borrowed.Borrow("a field", fields[i], kEncodes ? kRead : kWrite, {kFloat32});
+  }
+  const Access access = kEncodes ? kWrite : kRead;
+  if (planes.size() == 2) {
+    BorrowMaster(borrowed, planes, access, conversion.state);
+  } else {
+    conversion.state.moments[0] = borrowed.Borrow("moments", planes[0], access, kPackedMoments);
+  }
+  conversion.state.size = borrowed.Size();
+  borrowed.RefuseOverlaps();
+  const nb::gil_scoped_release unlocked;
+  kEncodes ? Encode(conversion) : Decode(conversion);
 }
 
 void PyCast(const nb::list& sources, const nb::list& targets) {
@@ -147,8 +188,12 @@ NB_MODULE(_native, module) {
   module.def("update", PyUpdate, "rule"_a, "tasks"_a, "grad_scale"_a, "moment_names"_a,
              "indexed"_a);
   module.def("squared_norm", PySquaredNorm, "grads"_a, "indexed"_a);
-  module.def("accumulate", PyAccumulate, "sources"_a, "targets"_a, "scale"_a, "overwrite"_a);
+  module.def("accumulate", PyAccumulate, "sources"_a, "targets"_a, "scale"_a, "overwrite"_a,
+             "count"_a, "positions"_a.none());
   module.def("cast", PyCast, "sources"_a, "targets"_a);
+  module.def("encode", PyConvert<true>, "fields"_a, "planes"_a, "scale"_a);
+  module.def("decode", PyConvert<false>, "fields"_a, "planes"_a, "scale"_a);
+  module.attr("MAX_SCALE") = kMaxScale;
 
   module.def("isa", [] { return SelectedLoops().isa; });
   module.def("supported_isas", SupportedIsas);

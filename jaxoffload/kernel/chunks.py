@@ -10,6 +10,8 @@ import numpy as np
 
 from jaxoffload import _native
 
+MAX_SCALE = _native.MAX_SCALE
+
 
 class Scalars(NamedTuple):
     """One step's numbers: new = w - learning_rate * (direction + weight_decay * w)."""
@@ -53,12 +55,34 @@ def squared_norms(arrays: Iterable[np.ndarray]) -> list[float]:
 
 
 def accumulate(
-    sources: Iterable[np.ndarray], targets: Iterable[np.ndarray], scale: float, overwrite: bool
+    sources: Iterable[np.ndarray],
+    targets: Iterable[np.ndarray],
+    scale: float,
+    overwrite: bool,
+    count: int = 0,
+    positions: Sequence[Positions] | None = None,
 ) -> list[float]:
-    """Adds `scale * source` to each target, or stores it there. Returns their squared norms."""
-    return _native.accumulate(list(sources), list(targets), scale, overwrite)
+    """Adds `scale * source` to each target, or stores it there. Returns their squared norms.
+
+    The targets are float32. Given their `positions`, they are bfloat16 and rounded stochastically,
+    and each addition needs a `count` of its own.
+    """
+    return _native.accumulate(list(sources), list(targets), scale, overwrite, count, positions)
 
 
 def cast(sources: Iterable[np.ndarray], targets: Iterable[np.ndarray]) -> None:
     """Rounds each source to its target's dtype, to nearest even."""
     _native.cast(list(sources), list(targets))
+
+
+def encode(fields: Sequence[np.ndarray], planes: Sequence[np.ndarray], scale: int = 0) -> None:
+    """Packs float32 to nearest: [weights] into [bfloat16, int8], or [mu, nu] into [uint16].
+
+    At a scale from 0 to MAX_SCALE, nu ranges from 2**(2 * scale - 127) to 2**(2 * scale - 63).
+    """
+    _native.encode(fields, planes, scale)
+
+
+def decode(planes: Sequence[np.ndarray], fields: Sequence[np.ndarray], scale: int = 0) -> None:
+    """Unpacks into `fields`, from which `encode` gives the same planes again."""
+    _native.decode(fields, planes, scale)

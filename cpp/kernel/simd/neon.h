@@ -22,6 +22,18 @@ inline Halves ToFloat16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x))
 inline void Stream(void* to, Words x) { __builtin_memcpy(to, &x, sizeof x); }
 inline void FinishStreams() {}
 
+inline Shorts ToPairOrder(Shorts x) { return x; }
+inline Shorts FromPairOrder(Shorts x) { return x; }
+inline FloatPair Join(Shorts upper, Shorts lower) {
+  return {Floats(vzip1q_u16(lower, upper)), Floats(vzip2q_u16(lower, upper))};
+}
+inline SplitWords Split(Words a, Words b) {
+  return {vuzp2q_u16(uint16x8_t(a), uint16x8_t(b)), vuzp1q_u16(uint16x8_t(a), uint16x8_t(b))};
+}
+inline SignedShorts Saturate(Ints a, Ints b) { return vqmovn_high_s32(vqmovn_s32(a), b); }
+inline Shorts FromUpperBytes(Bytes x) { return vshll_n_u8(x, 8); }
+inline Bytes UpperBytes(Shorts x) { return vshrn_n_u16(x, 8); }
+
 struct WideSums {
   void AddProduct(Floats a, Floats b) {
     low = vfmaq_f64(low, vcvt_f64_f32(vget_low_f32(a)), vcvt_f64_f32(vget_low_f32(b)));

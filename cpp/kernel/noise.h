@@ -1,0 +1,47 @@
+// Random bits for stochastic rounding. Compiled once for each instruction set: see vector.h.
+#pragma once
+
+#include "kernel/vector.h"
+
+namespace jaxoffload::JAXOFFLOAD_ISA {
+
+using RandomLine = LineOf<Words>;
+
+// 32 random bits an element, a function of the step and the element's position alone. The upper
+// half of the position must not change during the object's life.
+//
+// The step picks a stride and a start. The start alone makes each element's bits uniform and new
+// every step, which is all that unbiased rounding needs; one round of mixing hides the stride.
+class Noise {
+ public:
+  Noise(uint64_t count, uint64_t position) {
+    const uint32_t step_key = Scramble(Scramble(uint32_t(count >> 32) + 1) + uint32_t(count));
+    const uint32_t start = Scramble(step_key + uint32_t(position >> 32));
+    const uint32_t stride = Scramble(start + 1) | 1;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      counters_[lane] = start + stride * uint32_t(position + lane);
+    }
+    advance_ += stride * kLanes;
+  }
+
+  // For the next line of elements.
+  RandomLine Draw() {
+    return MakeLine([&](int) {
+      const Words bits = (counters_ ^ counters_ >> 16) * 0x846ca68bu;
+      counters_ += advance_;
+      return bits;
+    });
+  }
+
+ private:
+  // A bijection in which every input bit flips every output bit about half of the time.
+  static uint32_t Scramble(uint32_t x) {
+    x = (x ^ x >> 16) * 0x7feb352du;
+    x = (x ^ x >> 15) * 0x846ca68bu;
+    return x ^ x >> 16;
+  }
+
+  Words counters_{}, advance_{};
+};
+
+}  // namespace jaxoffload::JAXOFFLOAD_ISA
