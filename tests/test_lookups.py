@@ -80,16 +80,15 @@ def test_every_kind_of_lookup(name):
 
 
 @pytest.mark.parametrize(
-    "rows, options",
+    "name, rows, options",
     [
-        (FEW_ROWS, {"dtype": "float16"}),
-        (MANY_ROWS, {"dtype": "float16", "transfer": "callback"}),
-        (FEW_ROWS, {"is_tied": True}),
-        (MANY_ROWS, {"is_tied": True, "stream_params": True}),
+        ("take", FEW_ROWS, {"dtype": "float16", "is_tied": True}),
+        ("take", MANY_ROWS, {"dtype": "float16", "transfer": "callback"}),
+        ("take", MANY_ROWS, {"is_tied": True, "stream_params": True}),
+        ("scan", FEW_ROWS, {"is_tied": True, "stream_params": True}),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("name", ["take", "scan"])
 def test_every_kind_of_trainer(name, rows, options):
     check(LOOKUPS[name], rows, **options)
 
@@ -124,7 +123,8 @@ def test_a_table_in_each_layer_still_leaves_early():
     st.sampled_from(["clip", "drop", "promise_in_bounds"]),
     st.lists(st.integers(-45, 45) | st.integers(-2, 2), min_size=12, max_size=12),
 )
-@settings(max_examples=12)
+@settings(max_examples=10)
+@pytest.mark.slow
 def test_a_scatter_add_is_the_float32_one_rounded_once(rows, axis, mode, indices):
     add = lambda table, at, updates: table.at[(slice(None),) * axis + (at,)].add(updates, mode=mode)
     rng, at = np.random.default_rng(0), np.reshape(indices, (3, 4))

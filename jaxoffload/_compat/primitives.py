@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax.extend import core, source_info_util
+from jax.extend import source_info_util
 
 # A jaxpr with or without its constants. They are two classes in jax 0.10, and one from 0.11 on.
 Jaxpr: TypeAlias = Any
-Equation: TypeAlias = core.JaxprEqn
+Equation: TypeAlias = Any  # A JaxprEqn, whose annotations hide the shapes of its atoms.
 Atom: TypeAlias = Any  # A variable or a literal.
 Aval: TypeAlias = Any  # The type of an atom.
 

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import logging
 import types
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import jax
@@ -24,7 +24,7 @@ _BUFFERS = (np.ndarray, bytearray, memoryview, array.array)
 class Part:
     """Something inside an object. Two are equal if nothing has changed at this level."""
 
-    mark: Hashable
+    mark: object
     is_array: bool = False
     alive: object = field(default=None, compare=False)  # Keeps an id in `mark` from being reused.
 

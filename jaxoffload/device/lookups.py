@@ -60,12 +60,12 @@ def _scatter_add(
 
     rows, count = indices[..., 0], indices.size
     mode = "clip" if scatter.mode == GatherScatterMode.CLIP else "fill"
-    bounds = {"mode": mode, "wrap_negative_indices": False}
     # Each row is summed in the slot of the first update that names it. `count` stands for none.
-    # The scatter of integers is deterministic as it is, so only one of floats remains, as before.
+    # A minimum of integers is the same in any order, so deterministic mode need not slow it down.
     numbers = jnp.arange(count, dtype=jnp.int32).reshape(rows.shape)
-    slot_of_row = jnp.full(table.shape[axis], count, jnp.int32).at[rows].min(numbers, **bounds)
-    slots = slot_of_row.at[rows].get(fill_value=count, **bounds)
+    unused = jnp.full(table.shape[axis], count, jnp.int32)
+    slot_of_row = unused.at[rows].min(numbers, mode=mode, wrap_negative_indices=False)
+    slots = slot_of_row.at[rows].get(mode=mode, fill_value=count, wrap_negative_indices=False)
 
     window = scatter.dimensions.update_window_dims
     updates = jnp.moveaxis(updates, window, range(rows.ndim, updates.ndim))

@@ -44,7 +44,7 @@ class Program:
         self._evaluators: dict[Hashable, Wrapped] = {}
         self._constants = Constants()
         self._step_compilations = Compilations("the step")
-        self._evaluate_compilations: dict[Hashable, Compilations] = {}
+        self._evaluate_compilations: dict[object, Compilations] = {}
 
     def run(self, jitted: Wrapped, *operands: PyTree, args: PyTree) -> PyTree:
         """Calls `step` or an evaluator, with the user's `args` last, and waits for it."""
