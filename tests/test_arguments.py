@@ -122,6 +122,12 @@ def test_an_equal_configuration_is_not_compiled_again():
     assert len(traces) == 1
 
 
+def test_a_dtype_is_a_constant():
+    loss = lambda params, dtype: params["w"].astype(params["dtype"]).astype(dtype).sum()
+    params = {"w": full(2), "dtype": np.float16}
+    assert jaxoffload.Trainer(loss, params, jaxoffload.cpu_adam()).step(np.float32).loss == 2
+
+
 def test_an_object_that_was_equal_before_it_changed_is_not_reused():
     trainer, _ = trainer_of(lambda record: record.x)
     first = Record(1)

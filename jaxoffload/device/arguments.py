@@ -126,7 +126,7 @@ def wrap_arguments(
     def wrap(name: str, tree: PyTree, traces_numbers: bool) -> PyTree:
         def wrap_leaf(path: jax.tree_util.KeyPath, leaf: object) -> PyTree:
             is_number = isinstance(leaf, int | float | complex) and type(leaf) is not bool
-            if (is_number and traces_numbers) or isinstance(leaf, _trees.ARRAYS):
+            if (is_number and traces_numbers) or _is_array(leaf):
                 return place(leaf)
             if isinstance(leaf, PLAIN):
                 return _Plain(leaf, type(leaf))
@@ -151,11 +151,12 @@ def wrap_arguments(
 
 
 def _holds_arrays(mapping: Mapping[Hashable, PyTree]) -> bool:
-    return any(getattr(part, "ndim", 0) for _, part in walk(mapping) if _is_traceable(part))
+    return any(getattr(part, "ndim", 0) for _, part in walk(mapping) if _is_array(part))
 
 
-def _is_traceable(value: object) -> bool:
-    return not isinstance(value, PLAIN) and isinstance(value, _trees.ARRAYS)
+def _is_array(value: object) -> bool:
+    # A class like np.float32 has all the attributes of a lazy array.
+    return not isinstance(value, type) and isinstance(value, _trees.ARRAYS)
 
 
 def unwrap_arguments(args: PyTree) -> PyTree:

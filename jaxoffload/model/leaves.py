@@ -130,6 +130,8 @@ class Model:
 
 
 def _is_array(path: KeyPath, value: object) -> bool:
+    if isinstance(value, type):  # np.float32 has all the attributes of a lazy array.
+        return False
     # A Python float in a dict or list is a weight; in a module's field, a setting like a drop rate.
     in_field = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
     return isinstance(value, _trees.ARRAYS) or (isinstance(value, float) and not in_field)
