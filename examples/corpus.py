@@ -9,19 +9,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Protocol
+from typing import Any, Protocol
 
-import charset_normalizer
+import chardet
 import numpy as np
 
 CHUNK = 1 << 20  # Characters that are tokenized at a time.
 MAP_FROM_BYTES = 32 << 20  # A larger file is tokenized once, to the disk.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+SAMPLE_BYTES = 32 << 20  # That the encoding is guessed from.
 
 
 class InputError(Exception):
@@ -101,8 +96,8 @@ def _tokenize_file(path: Path, encoding: str | None, tokenizer: Tokenizer) -> np
     if not path.is_file():  # A pipe, which can be read only once.
         with tempfile.TemporaryDirectory() as folder:
             (copy := Path(folder, path.name)).write_bytes(path.read_bytes())
-            return _join(map(tokenizer.encode, _read(copy, encoding)), dtype)
-    chunks = map(tokenizer.encode, _read(path, encoding))
+            return _join(map(tokenizer.encode, _read(copy, encoding, path)), dtype)
+    chunks = map(tokenizer.encode, _read(path, encoding, path))
     if status.st_size < MAP_FROM_BYTES:
         return _join(chunks, dtype)
 
@@ -115,6 +110,8 @@ def _tokenize_file(path: Path, encoding: str | None, tokenizer: Tokenizer) -> np
         with tempfile.TemporaryDirectory(dir=cache) as folder:
             with (partial := Path(folder, stored.name)).open("wb") as file:
                 file.writelines(chunk.astype(dtype).tobytes() for chunk in chunks)
+                file.flush()
+                os.fsync(file.fileno())  # A crash must not leave a short file under the name.
             partial.rename(stored)
     return np.memmap(stored, dtype, "r")
 
@@ -123,34 +120,31 @@ def _join(chunks: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
     return np.concatenate([np.zeros(0, dtype), *(chunk.astype(dtype) for chunk in chunks)])
 
 
-def _read(path: Path, encoding: str | None) -> Iterator[str]:
+def _read(path: Path, encoding: str | None, name: Path) -> Iterator[str]:
     """The text with plain line ends, in chunks that end with a line."""
-    with path.open(encoding=encoding or _detect_encoding(path)) as file:
+    replaced = 0
+
+    def replace(error: Any) -> tuple[str, int]:
+        nonlocal replaced
+        replaced += error.end - error.start
+        return "\ufffd", error.end
+
+    codecs.register_error("replace and count", replace)
+    errors = "replace and count" if encoding else "strict"  # A guess must fit every byte.
+    with path.open(encoding=encoding or _detect_encoding(path, name), errors=errors) as file:
         while chunk := file.read(CHUNK):
             yield (chunk + file.readline(CHUNK)).removeprefix("\ufeff")
+    if replaced:
+        count = f"{replaced:,} byte{'s' * (replaced > 1)}"
+        print(f"Replaced {count} of {name} that {encoding} cannot decode", file=sys.stderr)
 
 
-def _detect_encoding(path: Path) -> str:
-    decoder = codecs.getincrementaldecoder("utf-8")()
+def _detect_encoding(path: Path, name: Path) -> str:
     with path.open("rb") as file:
-        sample = file.read(CHUNK)
-        for mark, encoding in MARKS.items():
-            if sample.startswith(mark):
-                return encoding
-        try:
-            while sample and sample.count(0) < len(sample) / 8:  # UTF-16 is half zeros.
-                decoder.decode(sample)
-                sample = file.read(CHUNK)
-        except UnicodeDecodeError:
-            pass
-    if not sample:
-        return "utf-8"
-
-    guesses = charset_normalizer.from_bytes(sample)
-    if (best := guesses.best()) is None:
+        guess = chardet.detect(
+            file.read(SAMPLE_BYTES), max_bytes=SAMPLE_BYTES, prefer_superset=False
+        )
+    if (encoding := guess["encoding"]) is None:
         raise UnicodeError("it does not look like text")
-    # A few accents fit many code pages equally well, and this one is by far the most common.
-    western = any("cp1252" in g.could_be_from_charset for g in guesses if g.chaos <= best.chaos)
-    encoding = "cp1252" if western else best.encoding
-    print(f"Reading {path} as {encoding}; pass --encoding if that is wrong", file=sys.stderr)
+    print(f"Reading {name} as {encoding}; pass --encoding if that is wrong", file=sys.stderr)
     return encoding

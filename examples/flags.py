@@ -1,10 +1,11 @@
 """The command line of train_gpt_flax.py."""
 
 import argparse
+import itertools
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,18 +14,20 @@ from jaxoffload.planner.gpus import GPUS
 
 
 class Parser(argparse.ArgumentParser):
+    """Says what is wrong in one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")
 
 
-def parse(description: str | None) -> argparse.Namespace:
+def parse(description: str | None, argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = Parser(description=description)
 
     add = parser.add_argument_group("model and data").add_argument
     add("--preset", choices=PRESETS, help="a new model of this size; by default, tiny")
     add("--init-from", metavar="NAME", help="a GPT-2 on the Hugging Face hub, or its folder")
     add("--data", type=Path, metavar="FILE", help="text; by default, Python's reference manual")
-    add("--encoding", help="of --data; by default, detected")
+    add("--encoding", help="of --data; by default, guessed")
     add("--seq-len", type=at_least(1), help="by default, the model's context")
 
     add = parser.add_argument_group("training").add_argument
@@ -54,8 +57,8 @@ def parse(description: str | None) -> argparse.Namespace:
     add("--process-id", type=at_least(0), metavar="INDEX")
 
     add = parser.add_argument_group("results").add_argument
-    add("--export", type=Path, metavar="DIR", help="the trained model, for transformers")
-    add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
+    add("--export", type=local_folder, metavar="DIR", help="the trained model, for transformers")
+    add("--checkpoint", type=local_folder, metavar="DIR", help="save here, and resume from here")
     add("--save-every", type=at_least(1), default=500, metavar="STEPS")
     add("--eval-every", type=at_least(1), default=250, metavar="STEPS")
     add("--eval-batches", type=at_least(1), default=16, metavar="COUNT")
@@ -63,7 +66,7 @@ def parse(description: str | None) -> argparse.Namespace:
     add("--metrics", type=output_file, metavar="FILE", help="JSON Lines")
     add("--plot", type=picture_file, metavar="FILE", help="the loss and a timeline")
 
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     args.uses_trainer = args.mode in ("offload", "delayed")
     args.distributed |= args.coordinator is not None
     if problem := find_conflict(args):
@@ -92,11 +95,18 @@ def find_conflict(args: argparse.Namespace) -> str | None:
         return "--coordinator, --num-processes and --process-id go together"
     if args.coordinator and args.process_id >= args.num_processes:
         return "--process-id must be below --num-processes"
-    if args.data and args.metrics and args.data.resolve() == args.metrics.resolve():
-        return "--metrics would overwrite --data"
-    if args.export and args.init_from and args.export.resolve() == Path(args.init_from).resolve():
+    files = {"--data": args.data, "--metrics": args.metrics, "--plot": args.plot}
+    named = [(flag, path) for flag, path in files.items() if path]
+    for (first, path), (second, other) in itertools.combinations(named, 2):
+        if is_same(path, other):
+            return f"{second} would overwrite {first}"
+    if args.export and args.init_from and is_same(args.export, Path(args.init_from)):
         return "--export would overwrite --init-from"
     return None
+
+
+def is_same(path: Path, other: Path) -> bool:
+    return path.expanduser().resolve() == other.expanduser().resolve()
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -118,6 +128,12 @@ def mesh_shape(text: str) -> dict[str, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)(?:x([1-9]\d*))?", text)):
         raise argparse.ArgumentTypeError(f"must look like 8 or 2x4, not {text}")
     return {"data": int(match[1]), "model": int(match[2] or 1)}
+
+
+def local_folder(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"needs a local or mounted folder, not {text}")
+    return Path(text)
 
 
 def output_file(text: str) -> Path:

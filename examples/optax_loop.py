@@ -11,15 +11,20 @@ import numpy as np
 import optax
 
 import jaxoffload
+import loop_checkpoints
 
 
 class Result(NamedTuple):
+    """As much of `jaxoffload.StepResult` as the example reads."""
+
     loss: jax.Array
     skipped: bool = False
     phases: tuple[Any, ...] = ()
 
 
 class OptaxLoop:
+    """Owns the weights and the optimizer's state, which each step donates to the next."""
+
     def __init__(
         self,
         loss_fn: Callable[[Any, Any], jax.Array],
@@ -53,25 +58,37 @@ class OptaxLoop:
         return self._apply(fn, self.params, *args)
 
     def save(self, directory: Path, *, extra: Any) -> None:
-        import orbax.checkpoint as ocp
-
-        options = ocp.CheckpointManagerOptions(max_to_keep=2)
-        with ocp.CheckpointManager(directory.absolute(), options=options) as manager:
-            state = self.params, self.opt_state, extra
-            manager.save(self.steps, args=ocp.args.StandardSave(state))
+        leaves = _by_name((self.params, self.opt_state, extra))
+        arrays = {name: np.asarray(leaf, order="C") for name, leaf in leaves.items()}
+        loop_checkpoints.write(directory, self.steps, arrays)
 
     def restore(self, directory: Path, *, extra: Any) -> Any:
-        import orbax.checkpoint as ocp
+        if not (found := loop_checkpoints.find(directory)):
+            raise FileNotFoundError(f"there is no checkpoint in {directory}")
+        step, path = max(found.items())
+        like = self.params, self.opt_state, extra
+        stored, wanted = loop_checkpoints.read(path), _by_name(like)
+        for name in sorted(stored | wanted):
+            there, here = (np.shape(x[name]) if name in x else "absent" for x in (stored, wanted))
+            if there != here:
+                raise jaxoffload.CheckpointError(
+                    f"{path} does not match: {name} is {there} there, but {here} here"
+                )
 
-        with ocp.CheckpointManager(directory.absolute()) as manager:
-            if (step := manager.latest_step()) is None:
-                raise FileNotFoundError(f"there is no checkpoint in {directory}")
-            like = self.params, self.opt_state, extra
-            restored = manager.restore(step, args=ocp.args.StandardRestore(like))
-        self.params, opt_state, extra = restored
-        offloaded = any(x.sharding.memory_kind != "device" for x in jax.tree.leaves(self.opt_state))
-        self.opt_state, self.steps = jaxoffload.to_host(opt_state) if offloaded else opt_state, step
+        def place(value: np.ndarray, old: Any) -> Any:
+            if not isinstance(old, jax.Array):
+                return value.item()
+            return jax.device_put(value, old.sharding, may_alias=False)
+
+        leaves = [place(stored.pop(name), old) for name, old in wanted.items()]
+        self.params, self.opt_state, extra = jax.tree.structure(like).unflatten(leaves)
+        self.steps = step
         return extra
 
     def close(self) -> None:
         jax.block_until_ready(self.params)
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

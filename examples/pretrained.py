@@ -1,7 +1,6 @@
 """GPT-2 models in the folder format of Hugging Face's transformers, in and out."""
 
 import json
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,8 +11,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+import export_folder
 import gpt
 from corpus import InputError, Tokenizer
+from export_folder import INDEX, SIGNATURE, WEIGHTS
 from hub import Source
 from subwords import END_OF_TEXT, Subwords
 
@@ -46,8 +47,10 @@ SETTINGS = {
     "tie_word_embeddings": True,
 }
 PREFIX = "transformer."
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-SIGNATURE = {"exported_by": "jaxoffload"}
+EMBEDDING, HEAD = "wte.weight", "lm_head.weight"  # One matrix, stored under either name or both.
+# What an export keeps of tokenizer_config.json, besides each token's role, such as pad_token.
+TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
+TOKENIZER_SETTINGS = (*TOKEN_LISTS, "chat_template", "padding_side", "truncation_side")
 SHARD_BYTES = 2 << 30
 
 
@@ -67,6 +70,13 @@ def load(name: str) -> tuple[gpt.GPT, Any, Subwords]:
                 part[...] = file.get_tensor(key).reshape(-1)
         return weight
 
+    if HEAD in stored:
+        shape = stored.setdefault(EMBEDDING, stored[HEAD])[2]
+        if stored[HEAD][2] != shape or not np.array_equal(
+            read([HEAD], shape), read([EMBEDDING], shape), equal_nan=True
+        ):
+            raise InputError(f"{HEAD} of {name} differs from {EMBEDDING}; they must be tied")
+
     def lazily(path: Any, leaf: Any) -> gpt.HostWeight:
         names = _tensor_names(path, model.config)
         shape = leaf.shape[1:] if path[0].key == "blocks" else leaf.shape
@@ -80,26 +90,15 @@ def load(name: str) -> tuple[gpt.GPT, Any, Subwords]:
     return model, jax.tree.map_with_path(lazily, model.shapes()), tokenizer
 
 
-def require_exportable(folder: Path) -> None:
-    """An export may replace an earlier one, but nothing else."""
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
-    config = folder / "config.json"
-    if config.exists() and SIGNATURE.items() <= _read_json(config).items():
-        return
-    if config.exists() or any(folder.glob("model*.safetensors*")) or any(folder.glob("tokenizer*")):
-        raise InputError(f"--export would overwrite the model in {folder}")
-
-
 def export(folder: Path, config: gpt.Config, params: Any, tokenizer: Tokenizer) -> None:
-    require_exportable(folder)
     subwords = tokenizer if isinstance(tokenizer, Subwords) else Subwords.single_bytes()
-    end = None if subwords.end_of_text is None else END_OF_TEXT
-    ends = dict.fromkeys(("bos_token", "eos_token"), end)
+    end = None if subwords.id_of(END_OF_TEXT) is None else END_OF_TEXT
+    settings = {"bos_token": end, "eos_token": end} | subwords.settings
+    roles = [role for role in ("bos_token", "eos_token", "pad_token") if role in settings]
     documents = {
         "config.json": {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
         | {theirs: getattr(config, ours) for ours, theirs in SIZES.items()}
-        | {f"{key}_id": subwords.end_of_text for key in ends}
+        | {f"{role}_id": subwords.id_of(settings[role]) for role in roles}
         | SETTINGS
         | SIGNATURE,
         "tokenizer_config.json": {
@@ -107,24 +106,14 @@ def export(folder: Path, config: gpt.Config, params: Any, tokenizer: Tokenizer) 
             "model_max_length": config.context,
             "model_input_names": ["input_ids", "attention_mask"],
         }
-        | ends,
+        | settings,
         "tokenizer.json": subwords.document,
     }
-
-    # A full disk must not cost the earlier export, so this one is written beside it first.
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        staging = Path(name)
+    with export_folder.replacing(folder) as staging:
         if index := _write_tensors(staging, config, params):
             documents[INDEX] = index
         for file, document in documents.items():
             (staging / file).write_text(json.dumps(document, indent=2))
-        written, mode = list(staging.iterdir()), (staging / "config.json").stat().st_mode
-        for path in written:
-            path.chmod(mode)  # safetensors keeps its files private.
-            path.replace(folder / path.name)
-    for path in folder.glob("model*.safetensors*"):
-        if staging / path.name not in written:
-            path.unlink()
 
 
 def _tensor_names(path: Any, config: gpt.Config) -> list[str]:
@@ -167,11 +156,44 @@ def _read_tokenizer(source: Source) -> Subwords:
     document = _read_json(paths[0])
     try:
         if whole:
-            return Subwords(document)
-        lines = paths[1].read_text("utf-8").splitlines()
-        return Subwords.byte_pairs(document, [m for m in lines if not m.startswith("#version")])
+            tokenizer = Subwords(document)
+        else:
+            lines = paths[1].read_text("utf-8").splitlines()
+            merges = [line for line in lines if not line.startswith("#version")]
+            tokenizer = Subwords.byte_pairs(document, merges)
     except Exception as error:  # The library raises no narrower type.
         raise InputError(f"{' or '.join(map(str, paths))} is damaged: {error}") from None
+    try:
+        return _with_additions(tokenizer, source)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"the added tokens or chat template of {source.name}: {error}") from None
+
+
+def _with_additions(tokenizer: Subwords, source: Source) -> Subwords:
+    """Adds what transformers keeps beside the vocabulary, in its newer files or its older ones."""
+    optional = lambda file: _read_json(path) if (path := source.find_optional(file)) else {}
+    found = optional("tokenizer_config.json")
+    added = {int(index): token for index, token in found.get("added_tokens_decoder", {}).items()}
+    if not added:
+        found |= optional("special_tokens_map.json")
+        added = {index: {"content": text} for text, index in optional("added_tokens.json").items()}
+    if template := source.find_optional("chat_template.jinja"):
+        found["chat_template"] = template.read_text("utf-8")
+
+    spelling = lambda token: token["content"] if isinstance(token, dict) else token
+    is_role = lambda key: key.endswith("_token") and not key.startswith("add_")
+    roles = {key: spelling(token) for key, token in found.items() if is_role(key)}
+    settings = {key: found[key] for key in TOKENIZER_SETTINGS if found.get(key)}
+    special = list(roles.values())
+    for key in TOKEN_LISTS:
+        if isinstance(settings.get(key), list):
+            settings[key] = list(map(spelling, settings[key]))
+            special += settings[key]
+    for text in special:  # One that is in the vocabulary must be matched whole too.
+        if (index := tokenizer.id_of(text)) is not None:
+            added.setdefault(index, {"content": text})
+    added = {i: {"special": token["content"] in special} | token for i, token in added.items()}
+    return tokenizer.extended(added, roles | settings)
 
 
 def _list_tensors(source: Source) -> Iterator[tuple[str, tuple[Path, str, tuple[int, ...]]]]:

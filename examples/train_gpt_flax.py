@@ -6,6 +6,7 @@ import sys
 import time
 import zlib
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,8 +15,10 @@ import optax
 from tqdm import tqdm
 
 import corpus
+import export_folder
 import flags
 import gpt
+import guards
 import jaxoffload
 import pretrained
 from corpus import Corpus, InputError, Tokenizer
@@ -26,6 +29,7 @@ Trainer = jaxoffload.Trainer | OptaxLoop
 HEARTBEAT_SECONDS = 30  # How soon the others stop when a process dies.
 EXPECTED_ERRORS = (
     InputError,
+    guards.DivergenceError,
     OSError,
     MemoryError,
     ImportError,
@@ -62,9 +66,11 @@ def main(args: Namespace) -> None:
         jaxoffload.plan(model.loss, params, optimizer, batch, gpu=args.plan, **options)
         return
 
+    is_first = jax.process_index() == 0
+    report = Report(args.metrics, args.plot) if is_first else Report(None, None)
     text = corpus.load(args.data, args.encoding, tokenizer, length)
-    if args.export:
-        pretrained.require_exportable(args.export)
+    if args.export and is_first:
+        export_folder.claim(args.export)
     build = jaxoffload.Trainer if args.uses_trainer else OptaxLoop
     trainer = build(model.loss, params, optimizer, **options)
     size = sum(np.prod(leaf.shape) for leaf in jax.tree.leaves(params))
@@ -74,13 +80,12 @@ def main(args: Namespace) -> None:
         f"{jaxoffload.kernel.num_threads()} threads"
     )
 
-    report = train(args, trainer, model, text)
+    train(args, trainer, model, text, report)
     if args.export:
         trained = trainer.params  # Every process takes part.
-        if jax.process_index() == 0:
+        if is_first:
             pretrained.export(args.export, model.config, trained, tokenizer)
-    if args.plot and jax.process_index() == 0:
-        report.plot(args.plot, f"{args.data.name if args.data else 'Python manual'}, {args.mode}")
+    report.plot(f"{args.data.name if args.data else 'Python manual'}, {args.mode}")
     if args.sample_tokens:
         say("Sample:\n" + sample(args, trainer, model, text, tokenizer))
     trainer.close()
@@ -119,7 +124,7 @@ def schedule(args: Namespace, config: gpt.Config) -> optax.Schedule:
     )
 
 
-def train(args: Namespace, trainer: Trainer, model: gpt.GPT, text: Corpus) -> Report:
+def train(args: Namespace, trainer: Trainer, model: gpt.GPT, text: Corpus, report: Report) -> None:
     held_out = text.validation_batches(args.batch_size, args.eval_batches)
     loss_fn = model.loss
 
@@ -135,39 +140,31 @@ def train(args: Namespace, trainer: Trainer, model: gpt.GPT, text: Corpus) -> Re
         "--seq-len": text.length,
         "--data": zlib.crc32(text.tokens[:: len(text.tokens) // 4096 + 1].tobytes()),
     }
-    if args.checkpoint:
-        resume(args, trainer, data_order)
-    is_first = jax.process_index() == 0
-    report = Report(args.metrics if is_first else None, resumed_at=trainer.steps)
+    if args.checkpoint and guards.resume(trainer, args.checkpoint, data_order):
+        say(f"Resuming from step {trainer.steps}")
+    report.start(resumed_at=trainer.steps)
     if not report.records:
         report.add(trainer.steps, val_loss=validate())
+    probe = lambda: float(trainer.evaluate(loss_fn, held_out[0]))
+    watchdog = guards.Watchdog(probe, model.config.vocabulary)
 
-    steps = range(trainer.steps + 1, args.steps + 1)
-    bar = tqdm(steps, initial=trainer.steps, total=args.steps, unit="step", disable=not is_first)
-    for step in bar:
-        start = time.perf_counter()
-        result = trainer.step(text.training_batch(args.seed, step, args.batch_size))
-        loss, seconds = float(result.loss), time.perf_counter() - start
-        tokens = args.batch_size * text.length
-        bar.set_postfix_str(f"loss {loss:.3f}, {tokens / seconds:,.0f} tokens/s", refresh=False)
+    steps, quiet = range(trainer.steps + 1, args.steps + 1), jax.process_index() > 0
+    with tqdm(steps, initial=trainer.steps, total=args.steps, unit="step", disable=quiet) as bar:
+        for step in bar:
+            start = time.perf_counter()
+            result = trainer.step(text.training_batch(args.seed, step, args.batch_size))
+            loss, seconds = float(result.loss), time.perf_counter() - start
+            speed = args.batch_size * text.length / seconds
+            bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
 
-        is_last = step == args.steps
-        val_loss = validate() if is_last or step % args.eval_every == 0 else None
-        report.add(step, result.phases, loss=loss, val_loss=val_loss, seconds=seconds)
-        if args.checkpoint and (is_last or step % args.save_every == 0):
-            trainer.save(args.checkpoint, extra=data_order)
-    return report
-
-
-def resume(args: Namespace, trainer: Trainer, data_order: dict[str, int]) -> None:
-    args.checkpoint.mkdir(parents=True, exist_ok=True)
-    try:
-        saved = trainer.restore(args.checkpoint, extra=data_order)
-    except FileNotFoundError:
-        return
-    if changed := [flag for flag, value in data_order.items() if saved[flag] != value]:
-        raise InputError(f"{args.checkpoint} was trained with another {' and '.join(changed)}")
-    say(f"Resuming from step {trainer.steps}")
+            is_last = step == args.steps
+            validates = is_last or step % args.eval_every == 0
+            saves = args.checkpoint is not None and (is_last or step % args.save_every == 0)
+            val_loss = validate() if validates else None
+            report.add(step, result.phases, loss=loss, val_loss=val_loss, seconds=seconds)
+            watchdog.check(step, loss, result.skipped, will_be_kept=is_last or saves)
+            if saves:
+                trainer.save(args.checkpoint, extra=data_order)
 
 
 def sample(
@@ -195,10 +192,15 @@ def say(message: str) -> None:
         tqdm.write(message.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
 
 
-if __name__ == "__main__":
+def run(argv: Sequence[str] | None = None) -> None:
+    """`main` as a command: an expected error becomes one line and an exit status."""
     try:
-        main(flags.parse(__doc__))
+        main(flags.parse(__doc__, argv))
     except EXPECTED_ERRORS as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -35,6 +36,17 @@ def child_environment(**environment):
     return {**os.environ, "PYTHONPATH": folders, **environment}
 
 
+@contextlib.contextmanager
+def quick_compiles():
+    """For a test that compiles a whole model and hardly runs it."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)  # Code generation only.
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
 def _paired_leaves(got, want):
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for (path, g), w in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
@@ -44,10 +56,14 @@ def _paired_leaves(got, want):
 
 
 def assert_close(got, want, tolerance=1e-5):
+    """Each element may be off by `tolerance` of itself plus that of its leaf's largest (up to 1).
+
+    A fixed absolute tolerance would pass anything for a small leaf, such as a second moment.
+    """
     for g, w, where in _paired_leaves(got, want):
-        np.testing.assert_allclose(
-            g.astype(complex), w.astype(complex), tolerance, tolerance, False, err_msg=where
-        )
+        g, w = g.astype(complex), w.astype(complex)
+        scale = min(np.abs(w).max(initial=0, where=np.isfinite(w)), 1)
+        np.testing.assert_allclose(g, w, tolerance, tolerance * scale, False, err_msg=where)
 
 
 def assert_same_bits(got, want):

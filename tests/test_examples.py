@@ -2,18 +2,39 @@ import codecs
 import json
 import math
 
+import jax
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
+from matplotlib.figure import Figure
 
 import corpus
-from support import ROOT, run_python
+import gpt
+import guards
+import jaxoffload
+import problems
+import train_gpt_flax
+from optax_loop import OptaxLoop
+from report import Report
+from support import ROOT, assert_same_bits, quick_compiles, run_python
 
 TEXT = "Où est la bibliothèque? Le garçon a répondu qu'elle était fermée cet été.\n" * 20
+ORDER = {"--seq-len": 16, "--data": 2**32 - 1}
 
 
-def train_gpt(*flags, **options):
-    small = ["--seq-len", 16, "--batch-size", 4, "--eval-batches", 2, "--sample-tokens", 5]
-    return run_python(ROOT / "examples/train_gpt_flax.py", *small, *flags, **options)
+@pytest.fixture
+def train_gpt(monkeypatch, capsys):
+    """Runs the command in this process, on one layer, and returns what it printed."""
+    monkeypatch.setitem(gpt.PRESETS, "tiny", gpt.Config(1, 32, 2, 64, 256, scan=False, remat=False))
+
+    def run(*flags):
+        small = ["--seq-len", 16, "--batch-size", 4, "--eval-batches", 2, "--sample-tokens", 0]
+        train_gpt_flax.run([str(flag) for flag in (*small, *flags)])
+        return capsys.readouterr().out
+
+    with quick_compiles():
+        yield run
 
 
 def read_metrics(path):
@@ -21,12 +42,16 @@ def read_metrics(path):
     return [{key: value for key, value in r.items() if key != "seconds"} for r in records]
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 @pytest.mark.slow
-def test_the_modes_train_alike(tmp_path):
+def test_the_modes_train_alike(train_gpt, tmp_path):
     runs = {}
     for mode in ("optax", "dropin", "offload"):
         flags = ["--mode", mode, "--steps", 20, "--dtype", "float32", "--metrics", tmp_path / mode]
-        assert "Sample:" in train_gpt(*flags, "--checkpoint", tmp_path / f"{mode}.ckpt").stdout
+        assert "Sample:" in train_gpt(*flags, "--sample-tokens", 5)
         runs[mode] = read_metrics(tmp_path / mode)
     first, *middle, last = runs["optax"]
     assert first == {"step": 0, "val_loss": pytest.approx(math.log(256), abs=0.1)}
@@ -36,28 +61,154 @@ def test_the_modes_train_alike(tmp_path):
         assert runs[mode] == [pytest.approx(record, rel=1e-4) for record in runs["optax"]]
 
 
-@pytest.mark.parametrize("mode", ["delayed", "dropin"])
+@pytest.mark.parametrize(
+    "mode, other, name", [("delayed", "dropin", "run"), ("dropin", "delayed", "lr=[1,2]")]
+)
 @pytest.mark.slow
-def test_a_resumed_run_repeats_the_whole_one(mode, tmp_path):
-    metrics, folder, plot = tmp_path / "m.jsonl", tmp_path / "run", tmp_path / "plot.svg"
+def test_a_resumed_run_repeats_the_whole_one(train_gpt, mode, other, name, tmp_path):
+    metrics, folder, plot = tmp_path / "m.jsonl", tmp_path / name, tmp_path / "plot.svg"
     (data := tmp_path / "$x^$ <b>.txt").write_text(TEXT)
     flags = ["--mode", mode, "--data", data, "--steps", 50, "--save-every", 45]
     flags += ["--metrics", metrics, "--checkpoint", folder]
     train_gpt(*flags)
     whole = read_metrics(metrics)
-    max(folder.iterdir()).rename(tmp_path / "as if never saved")
-    assert "Resuming from step 45" in train_gpt(*flags, "--plot", plot).stdout
+    max(folder.glob("*-0*")).rename(tmp_path / "as if never saved")
+    assert "Resuming from step 45" in train_gpt(*flags, "--plot", plot)
     assert read_metrics(metrics) == whole
     assert "$x^$ &lt;b&gt;.txt" in plot.read_text()
     assert ("The last steps" in plot.read_text()) == (mode == "delayed")
 
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match=f"holds a checkpoint of --mode .* or {mode}"):
+        train_gpt(*flags, "--mode", other)
+    with pytest.raises(SystemExit, match="trained with another --seed"):
+        train_gpt(*flags, "--seed", 1)
+    assert contents(tmp_path) == before
 
-def test_a_bad_file_gets_one_line(tmp_path):
-    result = train_gpt("--data", tmp_path / "absent.txt", check=False)
-    assert result.returncode == 1
-    assert result.stderr.splitlines() == [
-        f"error: cannot read {tmp_path}/absent.txt: No such file or directory"
-    ]
+
+@pytest.mark.parametrize("mode, rate", [("optax", 1e30), ("delayed", 100)])
+@pytest.mark.slow
+def test_a_run_that_diverges_fails_and_keeps_its_good_checkpoints(train_gpt, mode, rate, tmp_path):
+    flags = ["--mode", mode, "--checkpoint", tmp_path / "run", "--save-every", 1]
+    train_gpt(*flags, "--steps", 2)
+    good = contents(tmp_path)
+    with pytest.raises(SystemExit, match=r"\Aerror: training diverged by step 3: [^\n]*\Z"):
+        train_gpt(*flags, "--steps", 9, "--learning-rate", rate, "--export", tmp_path / "model")
+    assert good and contents(tmp_path) == good
+
+
+def test_bad_batches_are_divergence_only_if_they_last():
+    watchdog = guards.Watchdog(lambda: 5.0, 256)
+    for step in range(1, 100):
+        watchdog.check(step, math.nan, skipped=step != 50, will_be_kept=True)
+    with pytest.raises(guards.DivergenceError, match="last 50 gradients"):
+        watchdog.check(100, 5.0, skipped=True, will_be_kept=False)
+    with pytest.raises(guards.DivergenceError, match="starts from give a loss of nan"):
+        guards.Watchdog(lambda: math.nan, 256)
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (["--data", "absent.txt"], "cannot read absent.txt: No such file or directory"),
+        (["--metrics", "a.svg", "--plot", "./a.svg"], "--plot would overwrite --metrics"),
+        (["--checkpoint", "gs://a/b"], "needs a local or mounted folder"),
+    ],
+)
+def test_bad_input_gets_one_line(train_gpt, flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        train_gpt(*flags)
+    (line,) = (capsys.readouterr().err or stop.value.code).splitlines()
+    assert line.startswith("error: ") and message in line
+    assert stop.value.code and not any(tmp_path.iterdir())
+
+
+def loop(adamw=optax.adamw, params=None):
+    params = params or problems.weights()
+    return OptaxLoop(problems.loss, params, adamw(0.02), compute_dtype="float32", clip_norm=1.0)
+
+
+def test_the_loop_prunes_only_its_own_checkpoints(tmp_path):
+    for name in ("1/notes", "2/default/_METADATA", "900/weights", "optax-000000.safetensors"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("theirs")
+    theirs, first = contents(tmp_path), loop()
+    for batch in problems.batches(4):
+        first.step(batch)
+        first.save(tmp_path, extra=ORDER)
+    assert theirs.items() <= contents(tmp_path).items()
+    ours = sorted(path.stem for path in contents(tmp_path).keys() - theirs)
+    assert ours == ["optax-000003", "optax-000004"]
+    with pytest.raises(FileExistsError, match="another run"):
+        first.save(tmp_path, extra=ORDER)
+
+    with pytest.raises(jaxoffload.CheckpointError, match=r"odd is \(5,\) there, but \(1,\) here"):
+        loop(params=problems.weights() | {"odd": np.ones(1)}).restore(tmp_path, extra=ORDER)
+    (tmp_path / "optax-000004.safetensors").write_text("cut")
+    with pytest.raises(jaxoffload.CheckpointError, match=r"000004\.safetensors is damaged"):
+        first.restore(tmp_path, extra=ORDER)
+
+
+@pytest.mark.parametrize("name", ["ours", "orbax", "orbax[1]"])
+@pytest.mark.filterwarnings("error:jaxoffload")
+def test_the_drop_in_resumes_what_optax_saved(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXOFFLOAD_PINNED", "1")
+    first = problems.train(loop(), problems.batches(2))
+    if name == "ours":
+        first.save(tmp_path / name, extra=ORDER)
+    else:  # As the example's first release did.
+        with ocp.CheckpointManager(tmp_path / name) as manager:
+            manager.save(2, args=ocp.args.StandardSave((*problems.state_of(first), ORDER)))
+    second = loop(jaxoffload.cpu_adamw)
+    assert guards.resume(second, tmp_path / name, ORDER) and second.steps == 2
+    assert_same_bits(problems.state_of(second), problems.state_of(first))
+    assert jax.typeof(second.opt_state[1][0].nu["head"]).memory_space == jax.memory.Space.Host
+    assert np.isfinite(second.step(problems.batches(1)[0]).loss)
+
+
+def report_steps(metrics, steps, plot=None):
+    report = Report(metrics, plot)
+    report.start(resumed_at=steps[0])
+    if not report.records:
+        report.add(steps[0], val_loss=5.5)
+    for step in steps[1:]:
+        report.add(step, loss=math.nan if step == 1 else 1e-7, val_loss=step % 2 or None, seconds=1)
+    report.plot("title")
+
+
+def test_an_earlier_runs_metrics_are_continued_or_kept(tmp_path):
+    (path := tmp_path / "m.jsonl").touch()
+    report_steps(path, range(3))
+    report_steps(path, range(2, 5))
+    assert list(tmp_path.iterdir()) == [path]
+    path.write_bytes(killed := path.read_bytes() + b'{"step": 5, "lo')
+    report_steps(path, range(3, 6))
+    assert [record["step"] for record in read_metrics(path)] == list(range(6))
+    second = path.read_bytes()
+    report_steps(path, range(2))
+    assert len(read_metrics(path)) == 2
+    assert [(tmp_path / f"m.{n}.jsonl").read_bytes() for n in (1, 2)] == [killed, second]
+
+
+@pytest.mark.parametrize("text", [b"notes", b'{"step": 1, "loss": 2.0}\n', b"[1]\n", b"\xff\n"])
+def test_someone_elses_file_is_not_taken_for_metrics(train_gpt, text, tmp_path):
+    (path := tmp_path / "m").write_bytes(text)
+    with pytest.raises(SystemExit, match="--metrics would overwrite"):
+        train_gpt("--metrics", path, "--steps", 0)
+    assert path.read_bytes() == text
+
+
+@pytest.mark.parametrize("suffix", ["png", "JPG", "svg", "pdf"])
+def test_a_plot_replaces_only_an_earlier_one(suffix, tmp_path):
+    (path := tmp_path / f"loss.{suffix}").touch()
+    report_steps(None, range(3), path)
+    earlier = path.read_bytes()
+    report_steps(None, range(4), path)
+    assert (tmp_path / f"loss.1.{suffix}").read_bytes() == earlier != path.read_bytes()
+    Figure().savefig(path)
+    with pytest.raises(corpus.InputError, match="--plot would overwrite"):
+        Report(None, path)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +234,22 @@ def test_unusable_text_is_named(contents, message, tmp_path):
 def test_every_encoding_gives_the_same_tokens(encoding, newline, tmp_path):
     (path := tmp_path / "text").write_text(TEXT, encoding, newline=newline)
     assert corpus.load(path, None, corpus.Bytes(), 16).tokens.tobytes() == TEXT.encode()
+
+
+def test_the_guess_is_printed_and_looks_past_a_plain_beginning(tmp_path, capsys):
+    (path := tmp_path / "text").write_text(text := "plain words\n" * 100_000 + TEXT, "utf-8")
+    assert corpus.load(path, None, corpus.Bytes(), 16).tokens.tobytes() == text.encode()
+    assert f"Reading {path} as utf-8" in capsys.readouterr().err
+
+
+def test_bad_bytes_are_replaced_and_counted_only_in_a_named_encoding(tmp_path, capsys, monkeypatch):
+    (path := tmp_path / "text").write_bytes(TEXT.encode().join([b"", b"\xa0", b"\xe2\x80"]))
+    tokens = corpus.load(path, "utf-8", corpus.Bytes(), 16).tokens
+    assert tokens.tobytes().decode() == 2 * (TEXT + "\ufffd")
+    assert "Replaced 3 bytes" in capsys.readouterr().err
+    monkeypatch.setattr(corpus, "SAMPLE_BYTES", 1000)
+    with pytest.raises(corpus.InputError, match="pass --encoding"):
+        corpus.load(path, None, corpus.Bytes(), 16)
 
 
 def test_a_large_file_is_tokenized_once_and_mapped(tmp_path, monkeypatch):

@@ -8,9 +8,12 @@ import pytest
 import safetensors.numpy
 
 import corpus
+import export_folder
 import gpt
+import hub
 import pretrained
-from support import ROOT, assert_same_bits, run_python
+import train_gpt_flax
+from support import ROOT, assert_same_bits, quick_compiles, run_python
 
 CONFIG = gpt.Config(2, 16, 2, context=32, vocabulary=256)
 TEXT = "Où est la bibliothèque?\t\x00 \xad 图书馆\n"
@@ -49,13 +52,100 @@ def test_an_export_comes_back_whole_in_one_file_or_many(folder, monkeypatch):
     assert tokenizer.decode(list(TEXT.encode())) == TEXT
 
 
-def test_a_tokenizer_as_vocabulary_and_merges(folder):
+def as_vocabulary_and_merges(folder):
+    """The older files of a tokenizer, with ids up to 252."""
     vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
-    del vocabulary["y"], vocabulary["z"]
-    (folder / "vocab.json").write_text(json.dumps(vocabulary | {"ab": 121, "<|endoftext|>": 122}))
+    vocabulary = {text: i for text, i in vocabulary.items() if i < 253 and text not in "xyz"}
+    vocabulary |= {"<pad>": 120, "ab": 121, "<|endoftext|>": 122}
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
     (folder / "merges.txt").write_text("#version: 0.2\na b\n")
     (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").unlink()
+
+
+def test_a_tokenizer_as_vocabulary_and_merges(folder):
+    as_vocabulary_and_merges(folder)
     assert load(folder)[2].encode("abc<|endoftext|>").tolist() == [121, 99, 122]
+
+
+ROLES = {"eos_token": "<end>", "pad_token": "<pad>", "additional_special_tokens": ["<user>"]}
+TEMPLATE = "{% for m in messages %}<user>{{ m.content }}{{ eos_token }}{% endfor %}"
+ADDED = {"<user>": 253, "<end>": 254, "né": 255}
+ADDITIONS = {
+    "older": {
+        "added_tokens.json": ADDED,
+        "special_tokens_map.json": ROLES | {"eos_token": {"content": "<end>", "lstrip": False}},
+        "tokenizer_config.json": {"chat_template": TEMPLATE},
+    },
+    "newer": {
+        "chat_template.jinja": TEMPLATE,
+        "tokenizer_config.json": ROLES
+        | {"added_tokens_decoder": {i: {"content": text} for text, i in ADDED.items()}},
+    },
+}
+
+
+@pytest.fixture(params=ADDITIONS)
+def chat_model(request, folder, tmp_path):
+    """A folder with added tokens and a chat template, and its export."""
+    as_vocabulary_and_merges(folder)
+    for file, content in ADDITIONS[request.param].items():
+        (folder / file).write_text(content if isinstance(content, str) else json.dumps(content))
+    pretrained.export(tmp_path / "exported", CONFIG, *load(folder)[1:])
+    return folder, tmp_path / "exported"
+
+
+def test_added_tokens_and_the_chat_template_are_read_and_exported(chat_model):
+    for folder in chat_model:
+        tokenizer = load(folder)[2]
+        assert tokenizer.encode("<user>abné<end><pad>").tolist() == [253, 121, 255, 254, 120]
+        assert (ROLES | {"chat_template": TEMPLATE}).items() <= tokenizer.settings.items()
+    config = json.loads((folder / "config.json").read_text())
+    assert [config[f"{role}_token_id"] for role in ("bos", "eos", "pad")] == [122, 254, 120]
+
+
+@pytest.mark.transformers
+def test_transformers_reads_the_same_chat_from_the_export(chat_model):
+    from transformers import AutoTokenizer
+
+    source, exported = map(AutoTokenizer.from_pretrained, chat_model)
+    for tokenizer in (source, exported):
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": "abné"}])["input_ids"]
+        assert chat == [253, 121, 255, 254]
+        assert (tokenizer.eos_token_id, tokenizer.pad_token_id) == (254, 120)
+    assert exported.decode([253, 121, 254, 120], skip_special_tokens=True) == "ab"
+
+
+@pytest.mark.parametrize("index", [97, 122, 255])
+def test_an_added_token_that_cannot_have_its_id_is_named(folder, index):
+    as_vocabulary_and_merges(folder)
+    (folder / "added_tokens.json").write_text(json.dumps({"<new>": index}))
+    with pytest.raises(corpus.InputError, match="<new>"):
+        load(folder)
+
+
+def test_a_cached_model_loads_offline_without_its_optional_files(folder, monkeypatch, capsys):
+    def cached(_, file):
+        if not (folder / file).exists():
+            raise hub.errors.LocalEntryNotFoundError(file)
+        return folder / file
+
+    monkeypatch.setattr(hub.huggingface_hub, "hf_hub_download", cached)
+    monkeypatch.setattr(hub.huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    assert_same_bits(load("some/model")[1], random_params())
+    assert "added_tokens.json" in capsys.readouterr().err
+
+
+def test_the_head_must_be_the_embedding_and_may_stand_for_it(folder):
+    tensors = safetensors.numpy.load_file(path := folder / pretrained.WEIGHTS)
+    embedding = {"transformer.wte.weight": (matrix := tensors.pop("transformer.wte.weight"))}
+    for others in (tensors, tensors | embedding):
+        safetensors.numpy.save_file(others | {"lm_head.weight": matrix.copy()}, path)
+        assert_same_bits(load(folder)[1], random_params())
+    for head in (np.where(matrix == matrix.max(), 0, matrix), matrix[1:].copy()):
+        safetensors.numpy.save_file(tensors | embedding | {"lm_head.weight": head}, path)
+        with pytest.raises(corpus.InputError, match=r"lm_head\.weight of .* differs"):
+            load(folder)
 
 
 def test_a_loop_of_layers_exports_the_same_function(tmp_path):
@@ -104,11 +194,41 @@ def test_a_damaged_or_missing_file_is_named(folder, file):
         load(folder)
 
 
-def test_an_export_never_replaces_someone_elses_model(folder):
-    (folder / "config.json").write_text("{}")
+def export_again(folder):
+    pretrained.export(folder, CONFIG, random_params(), corpus.Bytes())
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["config.json", "tokenizer.json", "model.safetensors", "model-00001-of-00002.safetensors"],
+)
+def test_an_export_never_replaces_what_it_did_not_write(folder, file):
+    (folder / file).write_text("{}")
+    with pytest.raises(corpus.InputError, match=f"would overwrite .*{file}"):
+        export_again(folder)
+    assert (folder / file).read_text() == "{}"
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_an_export_removes_its_stale_shards_and_nothing_else(folder, has_checksums, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pretrained, "SHARD_BYTES", 4000)
+        export_again(folder)
+    if not has_checksums:  # As the example's first release left it.
+        (folder / export_folder.CHECKSUMS).unlink()
+    theirs = {"model-best.safetensors", "model.safetensors.bak"}
+    for name in theirs:
+        (folder / name).write_text("theirs")
+    export_again(folder)
+    assert {path.name for path in folder.glob("model*")} == theirs | {pretrained.WEIGHTS}
+
+
+def test_an_export_that_transformers_saved_again_is_the_users(folder):
+    (folder / export_folder.CHECKSUMS).unlink()
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"transformers_version": "5.0"}))
     with pytest.raises(corpus.InputError, match="would overwrite"):
-        pretrained.export(folder, CONFIG, random_params(), corpus.Bytes())
-    assert (folder / "config.json").read_text() == "{}"
+        export_again(folder)
 
 
 def test_no_network_gets_one_line(tmp_path):
@@ -123,7 +243,8 @@ def test_no_network_gets_one_line(tmp_path):
 @pytest.mark.slow
 def test_fine_tuning_from_a_folder_to_a_folder(folder, tmp_path):
     flags = ["--init-from", folder, "--export", tmp_path / "tuned", "--steps", 1]
-    run_python(ROOT / "examples/train_gpt_flax.py", *flags, "--sample-tokens", 0)
+    with quick_compiles():
+        train_gpt_flax.run([*map(str, flags), "--sample-tokens", "0"])
     moved = np.abs(load(tmp_path / "tuned")[1]["positions"] - random_params()["positions"])
     assert np.median(moved) == pytest.approx(5e-5, rel=0.05)  # Adam's first step is its rate.
 

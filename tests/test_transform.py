@@ -1,5 +1,6 @@
 """The drop-ins beyond everyday scripts: nested transformations, placement and aliasing."""
 
+import re
 import warnings
 
 import jax
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxoffload
+from jaxoffload.ffi import calls, routes
 from support import assert_close, assert_same_bits
 
 X = np.linspace(-1, 2, 24, dtype=np.float32).reshape(8, 3)
@@ -127,10 +129,15 @@ def test_moments_are_updated_in_place_only_when_donated(placement, donate):
     step = jax.jit(lambda s, grads: optimizer.update(grads, s)[1], donate_argnums=[0] * donate)
     state = step(optimizer.init(grads), grads)
     compiled = step.lower(state, grads).compile()
-    assert "jaxoffload" in compiled.as_text()
+    if routes.obstacle("cpu" if jax.default_backend() == "cpu" else "cuda") is None:
+        lines = compiled.as_text().splitlines()
+        (call,) = (line for line in lines if f'custom_call_target="{calls.TARGET}' in line)
+        assert re.findall(r"\{\d\}: \((\d), \{\}\)", call) == ["2", "3"]  # The aliased operands.
     before = [np.array(jnp.copy(m)) for m in moments(state)]
     addresses = [m.unsafe_buffer_pointer() for m in moments(state)]
-    after = [m.unsafe_buffer_pointer() for m in moments(step(state, grads))]
+    stepped = moments(step(state, grads))
+    after = [m.unsafe_buffer_pointer() for m in stepped]
+    assert_close(stepped, [np.full(4096, 1 - b**2, np.float32) for b in (0.9, 0.999)])
     if donate:
         assert after == addresses
         # On a GPU the unused direction takes a buffer.
