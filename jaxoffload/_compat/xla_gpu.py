@@ -10,6 +10,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 # each layer another's gradient (openxla/xla#46231). For them, kernels do the copies.
 PRECOMPUTES_ADDRESSES = jaxlib.version.__version_info__ >= (0, 11, 1)
 
+# Whether the C++ kernel can be called on moments in host memory from a GPU program.
+CALLS_KERNEL_ON_HOST_OPERANDS = jaxlib.version.__version_info__ >= (0, 11)
+
 # Without it, copies to and from the host do not overlap with compute. Not every GPU has it on.
 COMPILER_OPTIONS: dict[str, bool | str] = {"xla_gpu_enable_latency_hiding_scheduler": True}
 if not PRECOMPUTES_ADDRESSES:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxoffload import _machine
-from jaxoffload._compat import donation
+from jaxoffload._compat import donation, xla_gpu
 from jaxoffload.ffi import calls, plain
 from jaxoffload.ffi.spaces import Space
 from jaxoffload.kernel.rules import Adam
@@ -50,7 +50,7 @@ def obstacle(platform: str | None) -> str | None:
         return "JAXOFFLOAD_PLAIN=1 is set"
     if platform not in KERNEL_CALLS:
         return "the C++ kernel has no handler for this platform"
-    if platform == "cuda" and jax.__version_info__ < (0, 11):
+    if platform == "cuda" and not xla_gpu.CALLS_KERNEL_ON_HOST_OPERANDS:
         return "on a GPU the C++ kernel needs jax 0.11 or newer"
     return _cuda_failure() if platform == "cuda" else None
 
