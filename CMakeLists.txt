@@ -35,7 +35,12 @@ if(JAXOFFLOAD_SIMDE)
   target_compile_definitions(settings INTERFACE JAXOFFLOAD_SIMDE)
   add_isa(avx512 -mavx2 -mfma -mf16c -Wno-psabi -Wno-ignored-attributes)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_isa(avx2 -mavx2 -mfma -mf16c)
+  # The packed loop gains a tenth if GCC interleaves its long chains, and keeps constants in memory
+  # rather than building them anew from integer registers.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    set(tuning -fschedule-insns -fsched-pressure -mtune-ctrl=^inter_unit_moves_to_vec)
+  endif()
+  add_isa(avx2 -mavx2 -mfma -mf16c ${tuning})
   # GCC 12 warns of the undefined registers in its own AVX-512 headers.
   add_isa(avx512 -mavx512f -mavx512dq -mavx512bw
           $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

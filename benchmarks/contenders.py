@@ -23,13 +23,21 @@ import jaxoffload
 from benchmarks.timing import Seconds
 from jaxoffload import kernel
 from jaxoffload.kernel import chunks
-from jaxoffload.kernel.rules import Rule
+from jaxoffload.kernel.rules import Adam, Rule
+from jaxoffload.state.packed import PackedMoments
 
 Shapes = Sequence[tuple[int, ...]]
 Step = Callable[[], object]
 
 RATE = 1e-4
 CLIP_NORM = 1.0
+
+# The arrays of each function in memory_loop.cc, the gradient first.
+TRAFFIC = {
+    "fp32": [np.float32] * 4,
+    "mixed": [jnp.bfloat16, np.float32, np.float32, np.float32, jnp.bfloat16],
+    "packed": [jnp.bfloat16, jnp.bfloat16, np.int8, np.uint16],
+}
 
 
 def random_leaves(shapes: Shapes, dtype: Any = np.float32) -> list[np.ndarray]:
@@ -66,6 +74,29 @@ def ours_mixed(shapes: Shapes, state_dtype: Any = np.float32) -> Step:
     return step
 
 
+def ours_packed(shapes: Shapes, *, takes_norm: bool = True, grad_dtype: Any = jnp.bfloat16) -> Step:
+    """The same on packed state. Without `takes_norm`, the norm is known, as it is to DeepSpeed."""
+    size = sum(map(math.prod, shapes))
+    flat = [(size,)]
+    grads, words = random_leaves(flat, grad_dtype), zero_leaves(flat, np.uint16)
+    master = random_leaves(flat, jnp.bfloat16) + zero_leaves(flat, np.int8)
+    positions = chunks.Positions(np.zeros(1, np.uint64), size, 0)
+    rule, codec, known = Adam(0.9, 0.999, 1e-8), PackedMoments(), chunks.squared_norms(grads)
+    count, bound = 0, 0.0
+
+    def step() -> None:
+        nonlocal count, bound
+        (squares,) = chunks.squared_norms(grads) if takes_norm else known
+        scale, count = min(1.0, CLIP_NORM / math.sqrt(squares)), count + 1
+        scalars = chunks.Scalars(rule.coefficients(count), RATE, 0.0)
+        before, bound = bound, codec.bound_after(bound, scalars.coefficients, squares * scale**2)
+        scales = codec.scale(before), codec.scale(bound)
+        task = chunks.Task(grads[0], master, words, None, scalars, None, count, positions, scales)
+        chunks.update(rule.name, [task], scale)
+
+    return step
+
+
 def ours_by_rule(shapes: Shapes, rule: Rule) -> Step:
     """Any of the kernel's optimizers, called as the Trainer calls it."""
     scalars = chunks.Scalars(rule.coefficients(1), RATE, 0.0)
@@ -86,13 +117,11 @@ def trainer_host_phase(shapes: Shapes) -> Step:
     return lambda: Seconds(trainer.step().update_time)
 
 
-def memory_loop(shapes: Shapes, *, mixed: bool) -> Step:
+def memory_loop(shapes: Shapes, *, traffic: str) -> Step:
     """With software prefetching or without, whichever this processor does faster."""
     flat = [(sum(map(math.prod, shapes)),)]
-    arrays = random_leaves(flat, jnp.bfloat16 if mixed else np.float32)
-    for dtype in [np.float32] * 3 + [jnp.bfloat16] * mixed:
-        arrays += zero_leaves(flat, dtype)
-    loop = _memory_loops().mixed_step if mixed else _memory_loops().fp32_step
+    arrays = [array for dtype in TRAFFIC[traffic] for array in random_leaves(flat, dtype)]
+    loop = getattr(_memory_loops(), f"{traffic}_step")
 
     def step(prefetch: bool) -> None:
         pointers = (ctypes.c_void_p(array.ctypes.data) for array in arrays)
@@ -147,6 +176,12 @@ def pytorch(shapes: Shapes, **options: Any) -> Step:
     import torch
 
     return torch.optim.Adam(torch_parameters(shapes), lr=RATE, **options).step
+
+
+def eight_bit(shapes: Shapes, *, library: str) -> Step:
+    """The AdamW8bit of torchao or bitsandbytes, on bfloat16 weights: no master, and no clipping."""
+    adamw = importlib.import_module(f"{library}.optim").AdamW8bit
+    return adamw(torch_parameters(shapes, "bfloat16"), lr=RATE, weight_decay=0.0).step
 
 
 def deepspeed(shapes: Shapes, name: str = "Adam") -> Step:

@@ -38,18 +38,27 @@ void Write(uint16_t* block, uint16_t value) {
 }
 
 // Reads `grads`, reads and writes the next three, and writes `out` if there is one.
-template <typename Grad, typename Moment>
-void Pass(int64_t size, bool prefetch, const Grad* grads, uint32_t* params, Moment* mu, Moment* nu,
-          uint16_t* out) {
+template <typename Grad, typename A, typename B, typename C>
+void Pass(int64_t size, bool prefetch, const Grad* grads, A* a, B* b, C* c, uint16_t* out) {
   const int64_t ahead = prefetch ? kAhead : 0;
 #pragma omp parallel for schedule(dynamic, 4096)
   for (int64_t i = 0; i < size / kBlock * kBlock; i += kBlock) {
     const uint16_t bit = Read(grads + i, ahead) & 1;
-    Touch(params + i, bit, ahead);
-    Touch(mu + i, bit, ahead);
-    Touch(nu + i, bit, ahead);
+    Touch(a + i, bit, ahead);
+    Touch(b + i, bit, ahead);
+    Touch(c + i, bit, ahead);
     if (out) Write(out + i, bit);
   }
+}
+
+// The read of the gradient for its norm.
+int NormPass(int64_t size, bool prefetch, const uint16_t* grads) {
+  int bits = 0;
+#pragma omp parallel for schedule(dynamic, 4096) reduction(| : bits)
+  for (int64_t i = 0; i < size / kBlock * kBlock; i += kBlock) {
+    bits |= Read(grads + i, prefetch ? 4 * kAhead : 0);
+  }
+  return bits;
 }
 
 }  // namespace
@@ -59,14 +68,16 @@ extern "C" void fp32_step(int64_t size, bool prefetch, const uint32_t* grads, ui
   Pass(size, prefetch, grads, params, mu, nu, nullptr);
 }
 
-// A read of the gradient for its norm, then the fused pass.
 extern "C" int mixed_step(int64_t size, bool prefetch, const uint16_t* grads, uint32_t* params,
                           uint32_t* mu, uint32_t* nu, uint16_t* out) {
-  int bits = 0;
-#pragma omp parallel for schedule(dynamic, 4096) reduction(| : bits)
-  for (int64_t i = 0; i < size / kBlock * kBlock; i += kBlock) {
-    bits |= Read(grads + i, prefetch ? 4 * kAhead : 0);
-  }
+  const int bits = NormPass(size, prefetch, grads);
   Pass(size, prefetch, grads, params, mu, nu, out);
+  return bits;
+}
+
+extern "C" int packed_step(int64_t size, bool prefetch, const uint16_t* grads, uint16_t* upper,
+                           uint8_t* residuals, uint16_t* moments) {
+  const int bits = NormPass(size, prefetch, grads);
+  Pass(size, prefetch, grads, upper, residuals, moments, nullptr);
   return bits;
 }

@@ -1,4 +1,4 @@
-"""The host update against DeepSpeed, PyTorch, Optax and the memory limit: one table, one plot."""
+"""The host update against its peers and the memory limit: one table, one plot."""
 
 import argparse
 import dataclasses
@@ -41,17 +41,28 @@ def heats(size: int) -> dict[str, Heat]:
         OURS: c.ours,
         "DeepSpeed": c.deepspeed,
         "PyTorch, fused": partial(c.pytorch, fused=True),
-        LIMIT: partial(c.memory_loop, mixed=False),
+        LIMIT: partial(c.memory_loop, traffic="fp32"),
     }
     mixed = {
         OURS: c.ours_mixed,
         "DeepSpeed": c.deepspeed_mixed,
-        LIMIT: partial(c.memory_loop, mixed=True),
+        LIMIT: partial(c.memory_loop, traffic="mixed"),
     }
     compact = {
         OURS: partial(c.ours_mixed, state_dtype=jnp.bfloat16),
         "DeepSpeed": c.deepspeed_mixed,
         "DeepSpeed, all in bf16": partial(c.deepspeed_mixed, bfloat16_state=True),
+    }
+    packed = {
+        OURS: c.ours_packed,
+        "DeepSpeed": c.deepspeed_mixed,
+        f"{OURS}, without the norm": partial(c.ours_packed, takes_norm=False),
+        f"{OURS}, fp32 gradients": partial(c.ours_packed, grad_dtype=jnp.float32),
+        LIMIT: partial(c.memory_loop, traffic="packed"),
+    }
+    # These two are slow and make temporaries, so they get smaller leaves and fewer of them.
+    eight_bit = {OURS: c.ours_packed} | {
+        name: partial(c.eight_bit, library=name) for name in ("torchao", "bitsandbytes")
     }
     jitted = {
         OURS: partial(c.jitted, optimizer=jaxoffload.cpu_adam(c.RATE)),
@@ -64,6 +75,8 @@ def heats(size: int) -> dict[str, Heat]:
     return {
         "mixed": on(flat(size), mixed),
         "mixed, bf16 state": on(flat(size), compact),
+        "packed": on(flat(size), packed),
+        "packed, beside AdamW8bit": on(flat(max(size // 2**16, 16) * 2**12) * 4, eight_bit),
         "fp32": on(flat(size), float32 | {"PyTorch, unfused": partial(c.pytorch, foreach=False)}),
         "fp32, a tenth": on(flat(size // 10), float32),
         "fp32, GPT-2's leaves": on(tree, float32),
@@ -97,12 +110,14 @@ def plot(results: dict[str, dict[str, tuple[float, float]]], path: Path) -> None
     shown = {
         title: heat for title, heat in results.items() if OURS in heat and "tenth" not in title
     }
-    figure = Figure(figsize=(8, 7), layout="constrained")
+    figure = Figure(figsize=(8, 9), layout="constrained")
     rows = figure.subplots(
         len(shown), sharex=True, squeeze=False, height_ratios=list(map(len, shown.values()))
     )[:, 0]
     for axes, (title, heat) in zip(rows, shown.items(), strict=True):
-        colors = [{OURS: "tab:blue", LIMIT: "0.8"}.get(name, "0.5") for name in heat]
+        colors = [
+            "tab:blue" if OURS in name else "0.8" if name == LIMIT else "0.5" for name in heat
+        ]
         bars = axes.barh(list(heat), [1 / time for time, _ in heat.values()], color=colors)
         axes.bar_label(bars, fmt="%.2f", padding=2)
         axes.set_title(title, loc="left", fontsize="medium", fontweight="bold")

@@ -269,7 +269,8 @@ CASES = [
 
 def task_of(name, packs_master, dtype, size, has_forecast):
     """A task in mid-run, and the same with its state in float32."""
-    rule = {"lion": rules.Lion(0.9, 0.99), "adagrad": rules.Adagrad(0.1, 1e-7)}.get(name, ADAM)
+    adam = rules.Adam(0.9, 0.999, 1e-3, 1e-2, nesterov=name == "nadam")
+    rule = {"lion": rules.Lion(0.9, 0.99), "adagrad": rules.Adagrad(0.1, 1e-7)}.get(name, adam)
     weights, grads, mu, root = np.random.default_rng(0).normal(size=(4, size)).astype(np.float32)
     master = encoded(MASTER, weights) if packs_master else [weights]
     if len(rule.moments) == 2:
@@ -284,7 +285,6 @@ def task_of(name, packs_master, dtype, size, has_forecast):
     scales = MOMENTS.scale(1e6), MOMENTS.scale(1e7)
     task = chunks.Task(grads.astype(dtype), master, moments, out, *rest, scales)
     plain = MASTER.decode(master, 0.0) if packs_master else [weights.copy()]
-    plain[0].view(np.uint32)[:] &= 0xFFFFFF00 if packs_master else 0xFFFFFFFF  # Undoes tie-breaks.
     return task, task._replace(master=plain, moments=wide, out=out.copy(), positions=None)
 
 
@@ -295,9 +295,13 @@ def test_a_packed_step_is_the_float32_step_rounded(isa, case, has_forecast):
     task, plain = task_of(*case, 1001, has_forecast)
     chunks.update(name, [task, plain], 0.5)
     (weights,) = MASTER.decode(task.master, 0.0) if packs_master else task.master
-    error = np.abs(weights.view(np.int32) - plain.master[0].view(np.int32))
-    assert error.max() <= (256 if packs_master else 0)
-    assert_same_bits(task.out, task.master[0] if packs_master and not has_forecast else plain.out)
+    spacing = 2**-15 if packs_master else 2**-22
+    np.testing.assert_allclose(weights, plain.master[0], rtol=spacing, atol=1e-7)
+    if has_forecast:  # The last bits of float32 differ, and that can tip a tie.
+        assert np.count_nonzero(task.out != plain.out) <= 1
+        np.testing.assert_allclose(task.out.astype(float), plain.out.astype(float), rtol=2**-7)
+    else:
+        assert_same_bits(task.out, weights.astype(task.out.dtype))
     if len(plain.moments) == 2:
         (mu, nu), (want_mu, want_nu) = MOMENTS.decode(task.moments, 1e7), plain.moments
         assert (np.abs(mu - want_mu) <= np.abs(want_mu) / 4 + np.sqrt(nu) / 350).all()

@@ -2,7 +2,8 @@
 // has the Python half of each. Compiled once for each instruction set: see vector.h.
 //
 // `Accepts` says whether a codec describes a task's arrays. `Store` gets 32 random bits an element,
-// which the master's codec and the moments' share, or zeros if neither `IsStochastic`.
+// which the moments' codec draws and shares with the master's. A constructor's `nans_are_narrow`
+// promises that no NaN will have bits in its lower half, so that rounding need not look for one.
 #pragma once
 
 #include "kernel/noise.h"
@@ -10,15 +11,10 @@
 
 namespace jaxoffload::JAXOFFLOAD_ISA {
 
-// Arithmetic hands on an operand's NaN, or makes one with no payload. So where the state is narrow
-// and the gradient bfloat16, no NaN has bits in its lower half, and rounding need not look for one.
-inline bool NansAreNarrow(const Leaf& leaf) { return leaf.grads.dtype == DType::kBFloat16; }
-
 // No weights at all: `out` receives the rule's direction.
 struct NoMaster {
   static bool Accepts(const Task& task) { return !task.leaf.params.data; }
-  static bool IsStochastic() { return false; }
-  explicit NoMaster(const Task&) {}
+  NoMaster(const Task&, bool) {}
 };
 
 class Float32Master {
@@ -26,8 +22,7 @@ class Float32Master {
   static bool Accepts(const Task& task) {
     return task.leaf.params.data && task.leaf.params.dtype == DType::kFloat32;
   }
-  static bool IsStochastic() { return false; }
-  explicit Float32Master(const Task& task) : weights_{task.leaf.params.data, DType::kFloat32} {}
+  Float32Master(const Task& task, bool) : weights_{task.leaf.params.data, DType::kFloat32} {}
 
   Line Load(Span span) const { return span.Load(weights_); }
   void Store(Span span, const Line& x, const RandomLine&) const { span.Store(weights_, x); }
@@ -51,11 +46,10 @@ class PackedMaster {
            leaf.residuals.data && leaf.residuals.dtype == DType::kInt8 &&
            (!leaf.out.data || leaf.out.dtype == DType::kBFloat16);
   }
-  static bool IsStochastic() { return true; }
-  explicit PackedMaster(const Task& task)
+  explicit PackedMaster(const Task& task, bool nans_are_narrow = false)
       : upper_(task.leaf.params.data),
         residuals_(task.leaf.residuals.data),
-        nans_are_narrow_(NansAreNarrow(task.leaf)) {}
+        nans_are_narrow_(nans_are_narrow) {}
 
   Line Load(Span span) const {
     const auto upper = span.Read<Shorts, kPairs>(upper_);
@@ -68,7 +62,7 @@ class PackedMaster {
 
   void Store(Span span, Line x, const RandomLine& random) const {
     if (!nans_are_narrow_) x = WithNarrowNans(x);
-    const auto rounded = [&](int v) { return Words(x[v]) + (random[v] & 0xff); };
+    const auto rounded = [&](int v) { return Words(x[v]) + (random[v] >> 24); };
     Write(span, MakeLine(rounded));
   }
 
@@ -128,12 +122,13 @@ class FloatMoments {
     }
     return accepts && Format::IsStochastic(task.step) == task.step.stochastic;
   }
-  bool IsStochastic() const { return stochastic_; }
-  explicit FloatMoments(const Task& task)
-      : stochastic_(Format::IsStochastic(task.step)), nans_are_narrow_(NansAreNarrow(task.leaf)) {
+  FloatMoments(const Task& task, bool nans_are_narrow)
+      : stochastic_(Format::IsStochastic(task.step)), nans_are_narrow_(nans_are_narrow) {
     Unrolled<kCount>(
         [&](int m) { arrays_[m] = {task.leaf.moments[m].data, Format::Of(task.leaf.moments[m])}; });
   }
+
+  RandomLine Draw(Noise& noise) const { return stochastic_ ? noise.DrawMixed() : RandomLine{}; }
 
   MomentLines<kCount> Load(Span span) const {
     return MakeLine<kCount>([&](int m) { return span.Load(arrays_[m]); });
@@ -184,11 +179,12 @@ class PackedMoments {
     return step.stochastic && leaf.moments[0].data && leaf.moments[0].dtype == DType::kUInt16 &&
            !leaf.moments[1].data;
   }
-  static bool IsStochastic() { return true; }
-  explicit PackedMoments(const Task& task)
+  explicit PackedMoments(const Task& task, bool = false)
       : words_(task.leaf.moments[0].data),
         stored_(task.leaf.stored_scale),
         next_(task.leaf.next_scale) {}
+
+  RandomLine Draw(Noise& noise) const { return noise.Draw(); }
 
   MomentLines<2> Load(Span span) const {
     const auto words = span.Read<Shorts, kPairs>(words_);
@@ -202,7 +198,7 @@ class PackedMoments {
           Join(sign_and_exponent + SplatShort((kUnitBias + stored_) << 7), Shorts{});
       const FloatPair ratio = Join(((word & 0x3f) << 5) + 0x3f80, Shorts{});
       Unrolled<2>([&](int i) {
-        moments[0][2 * p + i] = (ratio[i] - 1) * unit[i];
+        moments[0][2 * p + i] = Fma(ratio[i], unit[i], -unit[i]);
         moments[1][2 * p + i] = nu[i];
       });
     });
@@ -213,6 +209,16 @@ class PackedMoments {
     Write(
         span, moments, [&](int v) { return random[v] & 0x1fffff; },
         [&](int v) { return random[v] >> 12; });
+  }
+
+  // Load, but with the sign of a zero kept.
+  MomentLines<2> Decode(Span span) const {
+    MomentLines<2> moments = Load(span);
+    const Line words = span.Load({words_, DType::kBFloat16});
+    Unrolled([&](int v) {
+      moments[0][v] = Floats(Words(moments[0][v]) | (Words(words[v]) & 0x80000000));
+    });
+    return moments;
   }
 
   void Encode(Span span, const MomentLines<2>& moments) const {

@@ -22,59 +22,80 @@ bool ShouldStream(Array out, int64_t size, int64_t begin) {
   return out.data && size >= kStreamFromElements && is_aligned;
 }
 
+// The dtypes of the gradient and of `out`, and whether there is a forecast.
+struct AnyIo {
+  static bool Accepts(const Task&) { return true; }
+  static Array Typed(Array array) { return array; }
+  static bool HasForecast(const Step& step) { return step.has_forecast; }
+};
+
+// The usual case, known when compiling, which spares the loop its branches and their registers.
+template <DType kDType>
+struct FixedIo {
+  static bool Accepts(const Task& task) {
+    const auto& [step, leaf] = task;
+    return leaf.grads.dtype == kDType && (!leaf.out.data || leaf.out.dtype == kDType) &&
+           !step.has_forecast;
+  }
+  static Array Typed(Array array) { return {array.data, kDType}; }
+  static bool HasForecast(const Step&) { return false; }
+};
+
 // A rule with one step's scalars.
 template <typename Formula>
 class Stepper {
  public:
-  explicit Stepper(const Scalars& scalars)
-      : learning_rate_(scalars.learning_rate), weight_decay_(scalars.weight_decay) {
-    const auto coefficient = [&](int i) { return Splat(scalars.coefficients[i]); };
-    formula_ = __builtin_bit_cast(Formula, MakeLine<sizeof(Formula) / sizeof(Floats)>(coefficient));
+  Stepper(Scalars scalars, float grad_scale) {
+    if constexpr (requires { Formula::Fold; }) Formula::Fold(scalars, grad_scale);
+    formula_ = FromCoefficients<Formula>(scalars);
+    grad_scale_ = Splat(grad_scale), descent_ = Splat(-scalars.learning_rate);
+    weight_decay_ = Splat(scalars.weight_decay), decays_ = scalars.weight_decay != 0;
   }
 
   // Advances the moments and returns the direction.
   Line Advance(const Line& grads, MomentLines<Formula::kMoments>& moments) const {
     return MakeLine([&](int v) {
       auto own = MakeLine<Formula::kMoments>([&](int m) { return moments[m][v]; });
-      const Floats direction = formula_(grads[v], own.vectors);
+      const Floats direction = formula_(grads[v] * grad_scale_, own.vectors);
       Unrolled<Formula::kMoments>([&](int m) { moments[m][v] = own[m]; });
       return direction;
     });
   }
 
   Line Descend(const Line& weights, Line direction) const {
-    if (weight_decay_ != 0) {
-      Unrolled([&](int v) { direction[v] = Fma(Splat(weight_decay_), weights[v], direction[v]); });
+    if (decays_) {
+      Unrolled([&](int v) { direction[v] = Fma(weight_decay_, weights[v], direction[v]); });
     }
-    return MakeLine([&](int v) { return Fma(Splat(-learning_rate_), direction[v], weights[v]); });
+    return MakeLine([&](int v) { return Fma(descent_, direction[v], weights[v]); });
   }
 
  private:
   Formula formula_;
-  float learning_rate_, weight_decay_;
+  Floats grad_scale_, descent_, weight_decay_;
+  bool decays_;
 };
 
 // All that the loop reads of the task is copied first: the compiler knows that no store changes
 // that.
-template <typename Formula, typename Master, typename Moments>
+template <typename Formula, typename Master, typename Moments, typename Io>
 [[gnu::flatten]] void UpdateLines(const Task& task, int64_t begin, int64_t end, uint64_t position) {
-  const Master master(task);
-  const Moments state(task);
-  const Stepper<Formula> now(task.step.scalars), next(task.step.forecast);
-  const Array source = task.leaf.grads, out = task.leaf.out;
-  const Floats grad_scale = Splat(task.step.grad_scale);
-  const bool has_forecast = task.step.has_forecast && out.data;
+  const Array source = Io::Typed(task.leaf.grads), out = Io::Typed(task.leaf.out);
+  // Arithmetic hands on an operand's NaN, or makes one with no payload.
+  const bool nans_are_narrow = source.dtype == DType::kBFloat16;
+  const Master master(task, nans_are_narrow);
+  const Moments state(task, nans_are_narrow);
+  const Stepper<Formula> now(task.step.scalars, task.step.grad_scale);
+  const Stepper<Formula> next(task.step.forecast, task.step.grad_scale);
+  const bool has_forecast = Io::HasForecast(task.step) && out.data;
   const bool stream = ShouldStream(out, task.leaf.size, begin);
   Noise noise(task.step.count, position);
 
   for (int64_t index = begin; index < end; index += kLine) {
     const Span span(index);
-    Line grads = span.Load(source);
-    Unrolled([&](int v) { grads[v] *= grad_scale; });
+    const Line grads = span.Load(source);
     auto moments = state.Load(span);
     const Line direction = now.Advance(grads, moments);
-    const RandomLine random =
-        master.IsStochastic() || state.IsStochastic() ? noise.Draw() : RandomLine{};
+    const RandomLine random = state.Draw(noise);
     state.Store(span, moments, random);
 
     if constexpr (std::is_same_v<Master, NoMaster>) {
@@ -92,31 +113,43 @@ template <typename Formula, typename Master, typename Moments>
   if (stream) FinishStreams();
 }
 
-template <typename Master, typename Moments>
-struct Codecs {};
+template <typename Formula, typename Master, typename Moments, typename Io = AnyIo>
+void Offer(const Task& task, UpdateLoop& found) {
+  if (!found && Master::Accepts(task) && Moments::Accepts(task) && Io::Accepts(task)) {
+    found = UpdateLines<Formula, Master, Moments, Io>;
+  }
+}
 
 // The combinations that exist, the most particular first. Each one lengthens the build.
 template <typename Formula>
 UpdateLoop FindUpdateLoop(const Task& task) {
+  using enum DType;
   constexpr int kCount = Formula::kMoments;
-  using Float32Moments = FloatMoments<kCount, FixedFormat<DType::kFloat32, false>>;
-  using BFloat16Moments = FloatMoments<kCount, FixedFormat<DType::kBFloat16, true>>;
+  using Float32Moments = FloatMoments<kCount, FixedFormat<kFloat32, false>>;
+  using BFloat16Moments = FloatMoments<kCount, FixedFormat<kBFloat16, true>>;
   using AnyMoments = FloatMoments<kCount, AnyFormat>;
-
   UpdateLoop found = nullptr;
-  const auto offer = [&]<typename Master, typename Moments>(Codecs<Master, Moments>) {
-    if (!found && Master::Accepts(task) && Moments::Accepts(task))
-      found = UpdateLines<Formula, Master, Moments>;
-  };
-  offer(Codecs<Float32Master, Float32Moments>());
-  offer(Codecs<Float32Master, BFloat16Moments>());
-  offer(Codecs<Float32Master, AnyMoments>());
-  offer(Codecs<NoMaster, AnyMoments>());
+
+  // These only do faster what those below do.
+  if constexpr (kLanes > 1) {
+    if constexpr (std::is_same_v<Formula, Adam<false>>) {
+      using Folded = typename Formula::Folded;
+      Offer<Formula, Float32Master, Float32Moments, FixedIo<kBFloat16>>(task, found);
+      Offer<Formula, Float32Master, BFloat16Moments, FixedIo<kBFloat16>>(task, found);
+      Offer<Folded, PackedMaster, PackedMoments, FixedIo<kBFloat16>>(task, found);
+      Offer<Folded, PackedMaster, PackedMoments, FixedIo<kFloat32>>(task, found);
+    }
+    Offer<Formula, Float32Master, Float32Moments>(task, found);
+    Offer<Formula, Float32Master, BFloat16Moments>(task, found);
+  }
+
+  Offer<Formula, Float32Master, AnyMoments>(task, found);
+  Offer<Formula, NoMaster, AnyMoments>(task, found);
   if constexpr (kCount == 2) {
-    offer(Codecs<PackedMaster, PackedMoments>());
-    offer(Codecs<Float32Master, PackedMoments>());
+    Offer<typename Formula::Folded, PackedMaster, PackedMoments>(task, found);
+    Offer<typename Formula::Folded, Float32Master, PackedMoments>(task, found);
   } else {
-    offer(Codecs<PackedMaster, BFloat16Moments>());
+    Offer<Formula, PackedMaster, BFloat16Moments>(task, found);
   }
   return found;
 }
@@ -204,7 +237,7 @@ double SumBFloat16Blocks(void* data, int64_t begin, int64_t end) {
   ForEachLine(begin, end, [&](Span span) {
     const Line values = span.Load(source), before = overwrite ? Line{} : span.Load(target);
     const Line after = MakeLine([&](int v) { return Fma(Splat(scale), values[v], before[v]); });
-    const RandomLine random = noise.Draw();
+    const RandomLine random = noise.DrawMixed();
     span.StoreBFloat16(target.data, after, [&](int v) { return random[v] >> 16; });
   });
 }
@@ -230,7 +263,7 @@ double SumBFloat16Blocks(void* data, int64_t begin, int64_t end) {
       span.Store({conversion.fields[i].data, DType::kFloat32}, x);
     };
     if (task.leaf.params.data) return store(0, PackedMaster(task).Decode(span));
-    const MomentLines<2> moments = PackedMoments(task).Load(span);
+    const MomentLines<2> moments = PackedMoments(task).Decode(span);
     Unrolled<2>([&](int m) { store(m, moments[m]); });
   });
 }

@@ -11,7 +11,8 @@ using RandomLine = LineOf<Words>;
 // half of the position must not change during the object's life.
 //
 // The step picks a stride and a start. The start alone makes each element's bits uniform and new
-// every step, which is all that unbiased rounding needs; one round of mixing hides the stride.
+// every step, which is all that unbiased rounding needs. The stride makes the upper bits of any two
+// elements independent.
 class Noise {
  public:
   Noise(uint64_t count, uint64_t position) {
@@ -24,13 +25,19 @@ class Noise {
     advance_ += stride * kLanes;
   }
 
-  // For the next line of elements.
+  // For the next line of elements, at one addition a vector.
   RandomLine Draw() {
     return MakeLine([&](int) {
-      const Words bits = (counters_ ^ counters_ >> 16) * 0x846ca68bu;
+      const Words bits = counters_;
       counters_ += advance_;
       return bits;
     });
+  }
+
+  // With a round of mixing, which makes the lower bits as good as the upper.
+  RandomLine DrawMixed() {
+    const RandomLine bits = Draw();
+    return MakeLine([&](int v) { return (bits[v] ^ bits[v] >> 16) * 0x846ca68bu; });
   }
 
  private:

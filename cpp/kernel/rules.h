@@ -6,8 +6,18 @@
 
 namespace jaxoffload::JAXOFFLOAD_ISA {
 
+template <typename Formula>
+Formula FromCoefficients(const Scalars& scalars) {
+  const auto field = [&](int i) { return Splat(scalars.coefficients[i]); };
+  return __builtin_bit_cast(Formula, MakeLine<sizeof(Formula) / sizeof(Floats)>(field));
+}
+
+template <bool kNesterov>
+struct FoldedAdam;
+
 template <bool kNesterov>
 struct Adam {
+  using Folded = FoldedAdam<kNesterov>;
   static constexpr const char* kName = kNesterov ? "nadam" : "adam";
   static constexpr int kMoments = 2;
   Floats b1, one_minus_b1, b2, one_minus_b2;
@@ -19,6 +29,35 @@ struct Adam {
     const Floats nu = moments[1] = Fma(b2, moments[1], one_minus_b2 * (grad * grad));
     const Floats scale = 1 / (Sqrt(Fma(nu_weight, nu, eps_root)) + eps);
     return (kNesterov ? Fma(mu_weight, mu, grad_weight * grad) : mu_weight * mu) * scale;
+  }
+};
+
+// Adam with its constant factors moved out of the loop, which leaves 9 operations of 12. It rounds
+// otherwise in the last bits. Packed state uses it, where arithmetic and not memory sets the pace.
+template <bool kNesterov>
+struct FoldedAdam {
+  static constexpr int kMoments = 2;
+  Floats b1, mu_gain, b2, mu_weight, grad_weight, eps_root, eps;
+
+  // Turns Adam's scalars into these. The gradient takes on the factor sqrt(1 - b2), and the
+  // learning rate the bias corrections, but for Nesterov's two.
+  static void Fold(Scalars& scalars, float& grad_scale) {
+    const auto adam = FromCoefficients<Adam<kNesterov>>(scalars);
+    const double gain = __builtin_sqrt(adam.one_minus_b2[0]);
+    const double root = __builtin_sqrt(adam.nu_weight[0]);
+    const double correction = (kNesterov ? 1 : adam.mu_weight[0]) / root;
+    grad_scale = float(grad_scale * gain);
+    scalars = {{adam.b1[0], float(adam.one_minus_b1[0] / gain), adam.b2[0], adam.mu_weight[0],
+                float(adam.grad_weight[0] / gain), adam.eps_root[0] / adam.nu_weight[0],
+                float(adam.eps[0] / root)},
+               float(scalars.learning_rate * correction),
+               float(scalars.weight_decay / correction)};
+  }
+
+  Floats operator()(Floats grad, Floats* moments) const {
+    const Floats mu = moments[0] = Fma(mu_gain, grad, b1 * moments[0]);
+    const Floats nu = moments[1] = Fma(grad, grad, b2 * moments[1]);
+    return (kNesterov ? Fma(mu_weight, mu, grad_weight * grad) : mu) / (Sqrt(nu + eps_root) + eps);
   }
 };
 

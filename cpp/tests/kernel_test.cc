@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <stdexcept>
 #include <thread>
 
 #include "kernel/loops.h"
@@ -94,11 +95,73 @@ std::string CheckSums(int64_t size, DType dtype, int skew) {
   return total.Bits() + std::string(reinterpret_cast<const char*>(norms), sizeof norms);
 }
 
+// A step on packed moments is the step on float32 state, rounded.
+std::string CheckPacked(Step step, int64_t size, DType grads, bool packs_master, int skew) {
+  constexpr int kScale = 40;
+  const Problem plain(size, grads, kFloat32, skew), packed(size, grads, kFloat32, skew);
+  const Buffer upper(size, kBFloat16, skew), residuals(size, kInt8, skew),
+      words(size, kUInt16, skew);
+  const Buffer out(size, kBFloat16, skew);
+  const Leaf master{.size = size, .params = upper, .residuals = residuals};
+  const Leaf moments{
+      .size = size, .moments = {words}, .stored_scale = kScale, .next_scale = kScale};
+  Encode({master, {packed.params}});
+  Encode({moments, {packed.mu, packed.nu}});
+  if (packs_master) Decode({master, {plain.params}});
+  Decode({moments, {plain.mu, plain.nu}});
+  plain.Run(step);
+
+  Leaf leaf = moments;
+  leaf.grads = packed.grads, leaf.params = packed.params, leaf.positions.first = (1ULL << 32) - 11;
+  if (packs_master) leaf.params = upper, leaf.residuals = residuals;
+  if (grads == kBFloat16 || step.has_forecast) leaf.out = out;
+  step.stochastic = true;
+  Update(step, {&leaf, 1});
+  if (packs_master) Decode({master, {packed.params}});
+  Decode({moments, {packed.mu, packed.nu}});
+
+  const auto expect_near = [](const Buffer& got, const Buffer& want, double relative,
+                              double absolute) {
+    const auto a = got.Values(), b = want.Values();
+    for (size_t i = 0; i < a.size(); ++i)
+      CHECK(std::abs(a[i] - b[i]) <= relative * std::abs(b[i]) + absolute);
+  };
+  expect_near(packed.params, plain.params, 0x1p-15, 1e-8);
+  expect_near(packed.mu, plain.mu, 1.0 / 4, 1.0 / 350);
+  expect_near(packed.nu, plain.nu, 1.0 / 8, 0);
+  return upper.Bits() + residuals.Bits() + words.Bits() + out.Bits() + packed.params.Bits();
+}
+
+std::string CheckBFloat16Sum(int64_t size, DType dtype, int skew) {
+  Buffer source(size, dtype, skew), total(size, kBFloat16, skew);
+  source.Randomize(5, 0, 3);
+  total.Randomize(6, 0, 3);
+  const auto x = source.Values(), before = total.Values();
+  const Pair pair{size, source, total, /*count=*/3, {.first = (1ULL << 32) - 11}}, sum{size, total};
+  const double norm = Accumulate({&pair, 1}, 0.5f, false);
+  CHECK(norm == SquaredNorm({&sum, 1}));
+  const auto after = total.Values();
+  for (int64_t i = 0; i < size; ++i)
+    CHECK(std::abs(before[i] + 0.5 * x[i] - after[i]) <= after[i] / 128);
+  return total.Bits();
+}
+
 void TestLength(int64_t size, DType weights, int skew) {
   const std::string name =
       "length " + std::to_string(size) + ", dtype " + std::to_string(static_cast<int>(weights));
   ExpectSameOnEveryIsa("adam, " + name, [&] { return CheckAdam(size, weights, skew); });
   ExpectSameOnEveryIsa("sums, " + name, [&] { return CheckSums(size, weights, skew); });
+  ExpectSameOnEveryIsa("bfloat16 sum, " + name,
+                       [&] { return CheckBFloat16Sum(size, weights, skew); });
+  for (const int variant : {0, 1, 2}) {
+    if (variant > 0 && size == kThreadedLength) break;
+    Step step = AdamStep();
+    if (variant == 0) step.rule = FindRule("adam");
+    step.has_forecast = variant == 1;
+    step.forecast = step.scalars;
+    ExpectSameOnEveryIsa("packed " + std::to_string(variant) + ", " + name,
+                         [&] { return CheckPacked(step, size, weights, variant < 2, skew); });
+  }
   for (int index = 0; index < SelectedLoops().rule_count; ++index) {
     const std::string rule = SelectedLoops().rules[index].name;
     Step step = AdamStep();
@@ -135,6 +198,34 @@ void TestNarrowing() {
   }
 }
 
+void TestRefusals() {
+  context = "refusals";
+  const Problem problem(8, kBFloat16, kFloat32);
+  const Buffer bytes(8, kInt8);
+  const auto refuses = [](auto action) {
+    try {
+      action();
+    } catch (const std::invalid_argument&) {
+      return true;
+    }
+    return false;
+  };
+  const Leaf good{8, problem.grads, problem.params, {problem.mu, problem.nu}, problem.out};
+  const std::string before = problem.params.Bits();
+  for (int i = 0; i < 4; ++i) {
+    Leaf leaves[] = {good, good};
+    Array* const arrays[] = {&leaves[1].grads, &leaves[1].params, &leaves[1].moments[1],
+                             &leaves[1].out};
+    *arrays[i] = bytes;
+    CHECK(refuses([&] { Update(AdamStep(), leaves); }));
+  }
+  CHECK(problem.params.Bits() == before);
+  const Pair from{8, bytes, problem.params}, to{8, problem.params, bytes};
+  CHECK(refuses([&] { SquaredNorm({&from, 1}); }) && refuses([&] { Cast({&to, 1}); }));
+  CHECK(refuses([&] { Accumulate({&to, 1}, 1, true); }) &&
+        refuses([&] { Encode({good, {problem.mu}}); }));
+}
+
 void TestConcurrentCallers() {
   context = "concurrent callers";
   SelectIsa(SupportedIsas().front());
@@ -162,6 +253,7 @@ int main(int argc, char** argv) {
     TestLength(kThreadedLength, dtype, dtype == DType::kFloat16);
   }
   TestNarrowing();
+  TestRefusals();
   TestConcurrentCallers();
   for (const std::string& isa : isas) std::printf("%s passed\n", isa.c_str());
 }
