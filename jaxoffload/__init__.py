@@ -7,7 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxoffload import kernel
 from jaxoffload._cluster import PeerError
-from jaxoffload.checkpoint import CheckpointError
+from jaxoffload.checkpoint import CheckpointError, read_params
 from jaxoffload.planner import Plan, plan
 from jaxoffload.trainer import Delay, StepResult, Trainer
 from jaxoffload.transform import (
@@ -32,6 +32,7 @@ __all__ = [
     "cpu_lion",
     "kernel",
     "plan",
+    "read_params",
     "scale_by_cpu_adam",
     "to_host",
 ]

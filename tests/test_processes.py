@@ -98,7 +98,7 @@ def test_two_processes_train_like_one_device_and_swap_checkpoints_with_it(tmp_pa
     if len(os.sched_getaffinity(0)) > 1:
         assert first["cores"] and second["cores"] and not first["cores"] & second["cores"]
 
-    assert {part.name[:6] for part in tmp_path.glob("from two/*/part-*")} == {"part-0", "part-1"}
+    assert len(list(tmp_path.glob("from two/*/params.rank-[01].safetensors"))) == 2
     (alone := problems.trainer(**OPTIONS)).restore(tmp_path / "from two")
     assert_close(state_of(train(alone, DATA[9:])), want)
 

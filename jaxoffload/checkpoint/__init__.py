@@ -1,7 +1,8 @@
-"""Named host arrays on disk: written and checked in bounded parts, and never left half done."""
+"""Named arrays on disk: written and checked block by block, and never left half done."""
 
-from jaxoffload.checkpoint.manifest import CheckpointError
-from jaxoffload.checkpoint.reader import open_newest
+from jaxoffload.checkpoint.contents import CheckpointError
+from jaxoffload.checkpoint.params import read_params
+from jaxoffload.checkpoint.reader import Checkpoint, open_newest
 from jaxoffload.checkpoint.writer import save
 
-__all__ = ["CheckpointError", "open_newest", "save"]
+__all__ = ["Checkpoint", "CheckpointError", "open_newest", "read_params", "save"]

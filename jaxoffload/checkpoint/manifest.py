@@ -1,67 +1,80 @@
-"""The file that says what a checkpoint holds, and where."""
+"""The file that says what a checkpoint holds, and in which format."""
 
 import json
+import math
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import numpy as np
+from jaxoffload.checkpoint import format1, format2
+from jaxoffload.checkpoint.contents import CheckpointError, Contents, Json
+from jaxoffload.checkpoint.files import File
 
-from jaxoffload.state.boxes import Box
-
-FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
+FORMAT_VERSION = 2
+FORMATS: dict[int, type[Contents]] = {1: format1.Parts, 2: format2.Shards}
+KEYS = {"format_version", "crc32", "contents"}  # In every format, so they mark a folder as ours.
 
 
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, or does not belong to this model."""
+class NewerFormatError(CheckpointError):
+    """The checkpoint may well be whole, but this release cannot tell."""
 
 
-class Block(NamedTuple):
-    array: str
-    box: Box
-    crc32: int
-
-
-class Manifest(NamedTuple):
-    metadata: dict[str, Any]
-    arrays: dict[str, dict[str, Any]]  # Shape and dtype, by name.
-    parts: dict[str, list[Block]]  # By folder, each an Orbax checkpoint of its blocks in order.
-
-
-def checksum(block: np.ndarray) -> int:
-    return zlib.crc32(block.reshape(-1).view(np.uint8).data)
-
-
-def write(folder: Path, manifest: Manifest) -> None:
-    contents = manifest._asdict()
+def write(folder: Path, contents: Json) -> None:
+    contents = _spell_floats(contents)
     document = {"format_version": FORMAT_VERSION, "crc32": _crc32(contents), "contents": contents}
-    (folder / FILE_NAME).write_text(json.dumps(document))
+    file = File(folder / FILE_NAME, "xb", uncached=False)
+    try:
+        file.write(memoryview(json.dumps(document).encode()), 0)
+        file.flush()
+    finally:
+        file.close()
 
 
-def read(folder: Path) -> Manifest:
+def read(folder: Path, uncached: bool = False) -> tuple[int, Contents]:
+    """The format's version, and what the checkpoint holds."""
     path = folder / FILE_NAME
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(text := path.read_bytes())
         version = document["format_version"]
-        is_intact = version != FORMAT_VERSION or document["crc32"] == _crc32(document["contents"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{path} is damaged or missing: {error!r}") from error
-    if version != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format version {version}, but this jaxoffload reads version "
-            f"{FORMAT_VERSION}. A newer release may have written it."
-        )
-    if not is_intact:
-        raise CheckpointError(f"{path} is damaged: its checksum does not match")
-
-    contents = document["contents"]
-    parts = {
-        name: [Block(array, tuple(map(tuple, box)), crc32) for array, box, crc32 in blocks]
-        for name, blocks in contents["parts"].items()
-    }
-    return Manifest(contents["metadata"], contents["arrays"], parts)
+        if version not in FORMATS:
+            raise NewerFormatError(
+                f"{path} has format version {version}, but this jaxoffload reads versions 1 to "
+                f"{FORMAT_VERSION}. A newer release may have written it."
+            )
+        if document["crc32"] != _crc32(document["contents"]):
+            raise CheckpointError(f"{path} is damaged: its checksum does not match")
+        del document
+        contents = json.loads(text, object_hook=_parse_float)["contents"]
+        return version, FORMATS[version](folder, contents, uncached)
+    except CheckpointError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged or missing: {error}") from None
 
 
-def _crc32(contents: Any) -> int:
+def is_in(folder: Path) -> bool:
+    """Whether the folder has a manifest that some release of jaxoffload wrote."""
+    path = folder / FILE_NAME
+    try:
+        return path.is_file() and json.loads(path.read_bytes()).keys() >= KEYS
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False
+
+
+def _crc32(contents: Json) -> int:
     return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
+
+
+def _spell_floats(value: Json) -> Json:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, dict):
+        return {key: _spell_floats(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_spell_floats, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    return value
+
+
+def _parse_float(value: dict[str, Json]) -> Json:
+    return float(value["$float"]) if "$float" in value else value

@@ -1,97 +1,156 @@
-"""Restoring, onto any partition. Each process reads only the parts that overlap its share."""
+"""Restoring, from any format onto any partition."""
 
+import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
+from jaxoffload import _machine
 from jaxoffload._cluster import Cluster
-from jaxoffload.checkpoint import folders, manifest, parts
-from jaxoffload.checkpoint.manifest import Block, CheckpointError
+from jaxoffload._types import PyTree
+from jaxoffload.checkpoint import extras, folders, format2, manifest, pruning, shares, threads
+from jaxoffload.checkpoint.contents import ArrayType, CheckpointError, Shaped
 from jaxoffload.state import boxes
-from jaxoffload.state.host_array import HostArray
+from jaxoffload.state.boxes import Box
+from jaxoffload.state.tensor import Tensor
 
-Named = Mapping[str, HostArray]
+PROBLEMS_SHOWN = 4
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.metadata, self._types, self._parts = manifest.read(path)
+    """One checkpoint, open for reading. It returns no value that has not passed its checksum.
+
+    Attributes:
+        path: Its folder.
+        version: Its format.
+        metadata: As given to `save`.
+        types: The shape and dtype of each whole array, by name.
+    """
+
+    def __init__(self, path: Path, *, alone: bool = True, uncached: bool = False) -> None:
+        """Unless `alone`, other processes verify and load what this one does not."""
+        self.path, self._alone = path, alone
+        self.version, self._contents = manifest.read(path, uncached)
+        self.metadata, self.types = self._contents.metadata, self._contents.types
 
     def require_match(
-        self, arrays: Named, complete: tuple[str, ...], convertible: tuple[str, ...]
+        self,
+        expected: Mapping[str, Shaped],
+        complete: tuple[str, ...],
+        convertible: tuple[str, ...],
+        *,
+        stored: Mapping[str, Shaped] | None = None,
     ) -> None:
-        """Stored names that start with one of `complete` must all be asked for. Floats whose names
-        start with one of `convertible` may change precision."""
+        """Raises unless the checkpoint has each array that is `expected`.
+
+        Stored names that start with one of `complete` must all be expected. Floats whose names
+        start with one of `convertible` may change precision. `stored` stands in for `self.types`.
+        """
+        types = self.types if stored is None else stored
         problems = [
             f"it has {name}, which this Trainer lacks"
-            for name in self._types
-            if name.startswith(complete) and name not in arrays
+            for name in types
+            if name.startswith(complete) and name not in expected
         ]
-        for name, array in arrays.items():
-            if (stored := self._types.get(name)) is None:
+        for name, array in expected.items():
+            if name not in types:
                 problems.append(f"it lacks {name}")
                 continue
-            shape, dtype = tuple(stored["shape"]), jnp.dtype(stored["dtype"])
-            are_floats = all(jnp.issubdtype(d, jnp.floating) for d in (dtype, array.dtype))
-            converts = dtype == array.dtype or (are_floats and name.startswith(convertible))
-            if shape != array.shape or not converts:
-                problems.append(
-                    f"{name} is {dtype}{shape} there, but {array.dtype}{array.shape} here"
-                )
+            there, here = (ArrayType(tuple(a.shape), a.dtype) for a in (types[name], array))
+            are_floats = all(jnp.issubdtype(a.dtype, jnp.floating) for a in (there, here))
+            is_same = there.dtype.name == here.dtype.name  # Byte order aside.
+            converts = is_same or (are_floats and name.startswith(convertible))
+            if there.shape != here.shape or not converts:
+                problems.append(f"{name} is {there} there, but {here} here")
+        problems.sort(key=lambda problem: "opt_state" in problem)  # Those follow from others.
+        self.refuse(problems)
+
+    def refuse(self, problems: Sequence[str]) -> None:
+        """Raises if there is any way in which the checkpoint does not match."""
         if problems:
-            more = f"; and {len(problems) - 4} more" * (len(problems) > 4)
-            problems.sort(key=lambda problem: "opt_state" in problem)  # Those follow from others.
-            raise CheckpointError(f"{self.path} does not match: {'; '.join(problems[:4])}{more}")
-
-    def verify(self, arrays: Named) -> None:
-        for _ in self._copies(arrays):
-            pass
-
-    def load(self, arrays: Named) -> None:
-        for target, source in self._copies(arrays):
-            np.copyto(target, source, casting="unsafe")
-
-    def _copies(self, arrays: Named) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        regions = {name: list(array.regions()) for name, array in arrays.items()}
-        for name, blocks in self._parts.items():
-            overlaps = [
-                (i, view[boxes.index(common, region)], boxes.index(common, block.box))
-                for i, block in enumerate(blocks)
-                for region, view in regions.get(block.array, ())
-                if (common := boxes.overlap(block.box, region)) is not None
-            ]
-            if overlaps:
-                values = self._read_checked(self.path / name, blocks)
-                yield from ((target, values[i][index]) for i, target, index in overlaps)
-
-    def _read_checked(self, path: Path, blocks: list[Block]) -> list[np.ndarray]:
-        try:
-            values = parts.read(path, len(blocks))
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            reason = str(error).partition(" [")[0]
+            shown, more = "; ".join(problems[:PROBLEMS_SHOWN]), len(problems) - PROBLEMS_SHOWN
             raise CheckpointError(
-                f"{path}, which holds {blocks[0].array}, is damaged or missing: {reason}"
-            ) from error
-        for block, found in zip(blocks, values, strict=True):
-            expected = boxes.extent(block.box), self._types[block.array]["dtype"], block.crc32
-            if (found.shape, found.dtype.name, manifest.checksum(found)) != expected:
-                raise CheckpointError(f"{path} is damaged: {block.array} fails its checksum")
-        return values
+                f"{self.path} does not match: {shown}" + f"; and {more} more" * (more > 0)
+            )
+
+    def verify(self, wanted: Mapping[str, Sequence[Box]]) -> None:
+        """Checks these boxes, which makes later reads of them cheaper.
+
+        With several processes, all call it within `Cluster.together`, and their boxes cover each
+        array: they share the work on blocks that more than one of them needs.
+        """
+        with self._noting_damage():
+            self._contents.verify(wanted, self._alone)
+        self._contents.release()
+
+    def load(self, arrays: Mapping[str, Tensor]) -> None:
+        """Fills this process's share of each tensor, in the tensor's dtype."""
+
+        def fill(task: tuple[str, Box]) -> None:
+            name, box = task
+            with shares.lease(arrays[name], box, write=True) as values:
+                self._contents.read_into(name, box, values)
+
+        tasks = (
+            (name, box)
+            for name, tensor in arrays.items()
+            for region in shares.regions(tensor)
+            for box in self._split(name, region)
+        )
+        with self._noting_damage():
+            threads.for_each(fill, tasks, self._contents.threads)
+        self._contents.release()
+        _machine.return_freed_memory()
+
+    def read(self, name: str, box: Box, dtype: DTypeLike | None = None) -> np.ndarray:
+        """A new array of any box, in its stored dtype or in `dtype`. Cheapest when in order."""
+        out = np.empty(boxes.extent(box), self.types[name].dtype if dtype is None else dtype)
+        if out.size and boxes.overlap(box, boxes.whole(self.types[name].shape)) != box:
+            raise IndexError(f"{name} is {self.types[name]}, which has no box {box}")
+        fill = lambda part: self._contents.read_into(name, part, out[boxes.index(part, box)])
+        count = min(self._contents.threads, 1 + out.nbytes // (4 * format2.BLOCK_BYTES))
+        with self._noting_damage():
+            threads.for_each(fill, self._split(name, box), count)
+        return out
+
+    def extra(self, like: PyTree = None) -> PyTree:
+        """What was saved as `extra`: as it was described, or in the tree of `like`."""
+        read = lambda name: self.read(name, boxes.whole(self.types[name].shape))
+        rebuilder = extras.Rebuilder(self.types, read)
+        value = rebuilder.rebuild(self._contents.extra, like)
+        self.refuse(rebuilder.problems)
+        return value
+
+    def hold(self, names: Iterable[str]) -> None:
+        """Keeps these arrays readable after a later save has pruned the checkpoint."""
+        with self._noting_damage():
+            self._contents.open(names)
+
+    def _split(self, name: str, box: Box) -> Iterator[Box]:
+        return boxes.split(box, format2.BLOCK_BYTES // self.types[name].dtype.itemsize)
+
+    @contextlib.contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            pruning.note_damage(self.path)
+            raise
 
 
-def open_newest(directory: str | os.PathLike[str], cluster: Cluster) -> Checkpoint:
-    root = folders.local_path(directory)
+def open_newest(
+    directory: str | os.PathLike[str], cluster: Cluster, *, uncached: bool = False
+) -> Checkpoint:
+    """Opens the checkpoint that `directory` is, or the newest in it. All processes call it.
 
-    def newest() -> str:
-        if (root / manifest.FILE_NAME).exists() or folders.COMPLETE.fullmatch(root.name):
-            if root.exists():
-                return str(root)
-        elif found := folders.complete(root):
-            return str(found[-1])
-        raise FileNotFoundError(f"there is no complete checkpoint in {root}")
-
-    return Checkpoint(Path(cluster.together(newest)[0]))
+    With `uncached`, little of what is read stays in the page cache.
+    """
+    root, opened = folders.local_path(directory), []
+    path = Path(cluster.together(lambda: str(folders.newest(root)))[0])
+    alone = cluster.size == 1
+    cluster.together(lambda: opened.append(Checkpoint(path, alone=alone, uncached=uncached)))
+    return opened[0]

@@ -1,79 +1,113 @@
 """Saving. Each process writes its own share, and the first one commits the whole."""
 
+import collections
+import math
 import os
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
+from jaxoffload import _machine
 from jaxoffload._cluster import Cluster, PeerError
-from jaxoffload.checkpoint import folders, manifest, parts
-from jaxoffload.checkpoint.manifest import Block, Manifest
+from jaxoffload._types import PyTree
+from jaxoffload.checkpoint import extras, folders, format2, manifest, pruning, shard_writer
+from jaxoffload.checkpoint.contents import Json, as_box
+from jaxoffload.checkpoint.files import flush_directory
+from jaxoffload.checkpoint.lock import DirectoryLock
 from jaxoffload.state import boxes
-from jaxoffload.state.host_array import HostArray
-
-# Orbax holds a few copies of a part, so a part is a small fraction of the state, within reason.
-PARTS_WANTED = 128
-PART_BYTES = (8 << 20, 256 << 20)
+from jaxoffload.state.tensor import Tensor
 
 
 def save(
     directory: str | os.PathLike[str],
-    arrays: Mapping[str, HostArray],
-    metadata: dict[str, Any],
+    arrays: Mapping[str, Tensor],
+    metadata: dict[str, Json],
     keep: int,
     cluster: Cluster,
+    *,
+    extra: PyTree = None,
+    uncached: bool = False,
 ) -> Path:
-    root, is_first = folders.local_path(directory), cluster.rank == 0
-    partial = root / cluster.together(lambda: folders.begin(root).name if is_first else "")[0]
+    """Adds a checkpoint to `directory`, and returns its path once it is on the disk.
 
-    def commit(shares: list[dict[str, list[Block]]]) -> None:
-        types = {name: {"shape": a.shape, "dtype": a.dtype.name} for name, a in arrays.items()}
-        contents = {name: blocks for share in shares for name, blocks in share.items()}
-        manifest.write(partial, Manifest(metadata, types, contents))
-        folders.flush(partial / manifest.FILE_NAME)
-        folders.commit(partial, keep)
+    All processes call it. The first one's `metadata`, `extra` and unpartitioned arrays are stored.
+    With `uncached`, little of the checkpoint stays in the page cache.
+    """
+    root, tensors = folders.local_path(directory), dict(arrays)
+    contents: Json = {"metadata": metadata}
 
+    def prepare() -> None:
+        contents["extra"], extra_tensors = extras.describe(extra)
+        tensors.update(extra_tensors)
+        folders.require_outside_checkpoints(root)
+
+    cluster.together(prepare)
+    saving = _Save(root, cluster)
     try:
-        shares = cluster.together(lambda: _write_share(partial, arrays, cluster.rank))
-        cluster.together(lambda: commit(shares) if is_first else None)
-    except Exception as error:
-        shutil.rmtree(partial, ignore_errors=True)  # A full disk gets its space back.
-        if isinstance(error, PeerError):
+        path = saving.run(tensors, contents, keep, uncached)
+        saving.lock.release()
+    except BaseException as error:
+        saving.abandon()
+        if isinstance(error, PeerError) or not isinstance(error, Exception):
             raise
-        raise OSError(f"cannot save to {root}; earlier checkpoints are whole: {error}") from error
-    return partial.with_suffix("")
+        failure = OSError(f"cannot save to {root}; earlier checkpoints are whole: {error}")
+        failure.errno = getattr(error, "errno", None)
+        raise failure from (None if isinstance(error, OSError) else error)
+    _machine.return_freed_memory()
+    return path
 
 
-def _write_share(
-    folder: Path, arrays: Mapping[str, HostArray], rank: int
-) -> dict[str, list[Block]]:
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is not on a file system that all processes share")
-    own = {name: array for name, array in arrays.items() if array.is_partitioned or rank == 0}
-    share = {}
-    for number, part in enumerate(_cut_into_parts(own)):
-        name = f"part-{rank}-{number:05d}"
-        parts.write(folder / name, [values for _, values in part])
-        share[name] = [block for block, _ in part]
-    return share
+class _Save:
+    """One save. Only the first process holds the lock, makes folders and deletes anything."""
+
+    def __init__(self, root: Path, cluster: Cluster) -> None:
+        self.root, self.cluster, self.lock = root, cluster, DirectoryLock(root)
+
+    def run(self, tensors: Mapping[str, Tensor], contents: Json, keep: int, uncached: bool) -> Path:
+        together, rank = self.cluster.together, self.cluster.rank
+        partial = self.root / together(lambda: self._begin() if rank == 0 else "")[0]
+
+        def write_share() -> Json:
+            if not partial.is_dir():
+                raise OSError(f"{partial} is not on a file system that all processes share")
+            own = {name: t for name, t in tensors.items() if t.is_partitioned or rank == 0}
+            return shard_writer.write(partial, own, rank, uncached)
+
+        def commit() -> None:
+            _require_complete(tensors, files)
+            types = {name: {"shape": t.shape, "dtype": t.dtype.name} for name, t in tensors.items()}
+            layout = {"arrays": types, "block_bytes": format2.BLOCK_BYTES, "files": files}
+            manifest.write(partial, contents | layout)
+            flush_directory(partial)
+            partial.rename(path)
+            flush_directory(self.root)
+            pruning.prune(self.root, keep)
+            self.lock.release()  # Before any process goes on, perhaps to a save of its own.
+
+        files = {name: entry for share in together(write_share) for name, entry in share.items()}
+        path = partial.with_suffix("")
+        together(lambda: commit() if rank == 0 else None)
+        return path
+
+    def abandon(self) -> None:
+        """A full disk gets its space back."""
+        try:
+            if self.lock.is_held:
+                pruning.remove_partials(self.root)
+        finally:
+            self.lock.release()
+
+    def _begin(self) -> str:
+        folders.make(self.root)
+        self.lock.acquire()
+        pruning.remove_partials(self.root)
+        return folders.begin(self.root).name
 
 
-def _cut_into_parts(arrays: Mapping[str, HostArray]) -> Iterator[list[tuple[Block, np.ndarray]]]:
-    total = sum(piece.nbytes for array in arrays.values() for piece in array.pieces)
-    limit = int(np.clip(total // PARTS_WANTED, *PART_BYTES))
-    part: list[tuple[Block, np.ndarray]] = []
-    size = 0
-    for name, array in arrays.items():
-        for region, view in array.regions():
-            for box in boxes.split(region, limit // array.dtype.itemsize):
-                values = view[boxes.index(box, within=region)]
-                if size + values.nbytes > limit:
-                    yield part
-                    part, size = [], 0
-                part.append((Block(name, box, manifest.checksum(values)), values))
-                size += values.nbytes
-    if part:
-        yield part
+def _require_complete(tensors: Mapping[str, Tensor], files: Json) -> None:
+    written: collections.Counter[str] = collections.Counter()
+    for entry in files.values():
+        for piece in entry["pieces"]:
+            written[piece["array"]] += boxes.volume(as_box(piece["box"]))
+    for name in {*tensors, *written}:
+        if name not in tensors or written[name] != math.prod(tensors[name].shape):
+            raise ValueError(f"the processes do not agree on {name}")

@@ -5,9 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxoffload import _trees, checkpoint
 from jaxoffload.checkpoint import CheckpointError
 from jaxoffload.engine.host import Host, Progress
@@ -24,7 +21,7 @@ def save(
 ) -> str:
     # With an update in flight, the device's weights cannot be derived from the master's.
     in_flight = host.visible is not host.latest or host.latest.looks_ahead
-    arrays = _lasting(host, params, host.progress) | _extra_arrays(extra)
+    arrays = _lasting(host, params, host.progress)
     if in_flight:
         arrays |= _snapshots(host, host.visible, host.latest)
     metadata = {
@@ -34,7 +31,7 @@ def save(
         "in_flight": in_flight,
         "looks_ahead": host.latest.looks_ahead,
     }
-    return str(checkpoint.save(directory, arrays, metadata, keep, host.cluster))
+    return str(checkpoint.save(directory, arrays, metadata, keep, host.cluster, extra=extra))
 
 
 def verify(
@@ -50,8 +47,7 @@ def verify(
             f"{metadata['accumulate']}, but this Trainer has accumulate={options.accumulate}"
         )
 
-    extras = _extra_arrays(extra)
-    arrays = _lasting(host, params, progress) | extras
+    arrays = _lasting(host, params, progress)
     resumes_flight = (
         metadata["in_flight"]
         and options.delay is not None
@@ -63,10 +59,9 @@ def verify(
             Snapshot(host.buffers[1], metadata["looks_ahead"]),
         )
         arrays |= _snapshots(host, visible, latest)
-    # A Python float holds one of any precision.
-    floats = [f"extra{name}" for name, x in _trees.by_name(extra).items() if type(x) is float]
-    stored.require_match(arrays, ("params", "opt_state"), convertible=("opt_state", *floats))
-    host.cluster.together(lambda: stored.verify(arrays))
+    stored.require_match(arrays, ("params", "opt_state"), convertible=("opt_state",))
+    host.cluster.together(lambda: stored.verify({name: a.boxes() for name, a in arrays.items()}))
+    restored = stored.extra(extra)
 
     def load() -> Any:
         host.cluster.together(lambda: stored.load(arrays))
@@ -75,9 +70,7 @@ def verify(
             host.visible, host.latest = visible, latest
         else:
             host.publish_master()
-        loaded = (array.pieces[0] for array in extras.values())
-        leaves, tree = jax.tree.flatten(extra)
-        return tree.unflatten(map(_trees.from_numpy, loaded, leaves))
+        return restored
 
     return load
 
@@ -109,17 +102,3 @@ def _snapshots(host: Host, visible: Snapshot, latest: Snapshot) -> Named:
 
 def _named(group: str, leaves: Sequence[Leaf], arrays: Sequence[HostArray]) -> Named:
     return {group + leaf.name: array for leaf, array in zip(leaves, arrays, strict=True)}
-
-
-def _extra_arrays(extra: Any) -> Named:
-    arrays = {}
-    for name, leaf in _trees.by_name(extra).items():
-        if (
-            not isinstance(leaf, (*_trees.ARRAYS, int, float))
-            or _trees.type_of(leaf).dtype == object
-        ):
-            raise TypeError(f"extra{name} must be an array or a number of 64 bits, not {leaf!r}")
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            leaf = np.zeros(_trees.stored_type(leaf).shape, _trees.stored_type(leaf).dtype)
-        arrays[f"extra{name}"] = HostArray([np.array(_trees.to_numpy(leaf), order="C")])
-    return arrays
