@@ -50,7 +50,7 @@ class Subwords:
 
     def extended(self, added: dict[int, dict[str, Any]], settings: dict[str, Any]) -> Self:
         """With the added tokens, by id, and the settings that transformers keeps in other files."""
-        tokens = {token["id"]: token for token in self.document.get("added_tokens", [])}
+        tokens = {token["id"]: token for token in self.document.get("added_tokens") or []}
         for index, token in added.items():
             if (
                 tokens.setdefault(index, _added_token(index, **token))["content"]

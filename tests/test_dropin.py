@@ -103,7 +103,8 @@ def close(got, want, tol=FP32):
         assert (g.shape, g.dtype) == (w.shape, w.dtype), where
         g, w = g.astype(complex), w.astype(complex)
         assert np.isfinite(w).all(), where
-        np.testing.assert_allclose(g, w, rtol=tol, atol=tol, err_msg=where)
+        scale = min(np.abs(w).max(initial=0), 1)  # Or a small leaf would always pass.
+        np.testing.assert_allclose(g, w, rtol=tol, atol=tol * scale, err_msg=where)
 
 
 def same(script, start=None, tol=FP32, frozen=()):
@@ -278,14 +279,19 @@ def test_nesterov_and_eps_root():
 def test_mu_dtype():
     """mu_dtype stores the first moment in bfloat16 and leaves the rest in float32."""
 
-    def script(lib):
-        tx = lib.adamw(LR, mu_dtype="bfloat16")
+    def script(lib, b1=0.5):
+        tx = lib.adamw(LR, b1=b1, mu_dtype="bfloat16")
         params, state = loop(jax.jit(stepper(tx)), weights(), tx.init(weights()))
         assert optax.tree_utils.tree_get(state, "mu")["w"].dtype == jnp.bfloat16
         assert optax.tree_utils.tree_get(state, "nu")["w"].dtype == jnp.float32
         return params
 
-    same(script, tol=5e-4)
+    same(script)
+    # Optax multiplies by b1 in bfloat16, which is exact only for a power of two. Otherwise the
+    # two differ by a part of the distance moved, whatever the size of the weight.
+    got, want = (jax.tree.leaves(script(lib, b1=0.9)) for lib in (CANDIDATE, REFERENCE))
+    for g, w in zip(got, want, strict=True):
+        np.testing.assert_allclose(g, w, rtol=5e-4, atol=5e-4)
 
 
 # ---- Inside optax's wrappers ----
