@@ -66,6 +66,10 @@ def memory_limit() -> tuple[int, str]:
     return min(limits)
 
 
+def resident_bytes() -> int:
+    return int((_words(ROOT / "proc/self/statm") or [0, 0])[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def return_freed_memory() -> None:
     """glibc keeps freed buffers of up to 32 MiB for each thread, which adds up to whole models."""
     if _malloc_trim:

@@ -1,11 +1,14 @@
 """Users' pytrees: which leaves are arrays, and how they become NumPy arrays and come back."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from jaxoffload._types import PyTree
 
 
 @runtime_checkable
@@ -24,7 +27,7 @@ class Lazy(Protocol):
 ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, Lazy)
 
 
-def by_name(tree: Any) -> dict[str, Any]:
+def by_name(tree: PyTree) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
@@ -41,6 +44,11 @@ def is_key(leaf: Any) -> bool:
 def stored_type(leaf: Any) -> jax.ShapeDtypeStruct:
     """The type of `to_numpy(leaf)`."""
     return jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else type_of(leaf)
+
+
+def nbytes(tree: PyTree) -> int:
+    types = map(stored_type, jax.tree.leaves(tree))
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in types)
 
 
 def to_numpy(leaf: Any) -> np.ndarray:
@@ -60,7 +68,7 @@ def from_numpy(stored: Any, like: Any) -> Any:
 
 def match(
     what: str,
-    given: Any,
+    given: PyTree,
     expected: Mapping[str, Any],
     ignore: Callable[[str], bool] = lambda name: False,
 ) -> list[Any]:

@@ -1,25 +1,60 @@
-"""The Trainer: gradients down, update, weights up."""
+"""The Trainer: the public front of the engine."""
 
-import contextlib
-import math
+import functools
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxoffload import _trees
-from jaxoffload.engine import assembly, optimizers, saving
-from jaxoffload.engine.results import Phase, StepResult, timed
-from jaxoffload.engine.weights import Snapshot, stage_trained
-from jaxoffload.engine.worker import Worker
-from jaxoffload.model.options import Delay, Options, require_count
-from jaxoffload.state.collect import collect
+from jaxoffload._types import LossFn, Optimizer, PyTree
+from jaxoffload.engine import assembly, saving
+from jaxoffload.engine.fused import FusedOptimizer
+from jaxoffload.engine.results import StepResult
+from jaxoffload.model.options import Delay, Options, require_count, require_weight
 
 __all__ = ["Delay", "StepResult", "Trainer"]
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# The state is whole at every point of these, so a signal handler may look at it meanwhile.
+_INTERRUPTIBLE = ("step", "evaluate", "flush")
+_LOOKING = ("params", "opt_state", "skipped_updates", "save")
+_AFTER_CLOSE = ("params", "opt_state", "skipped_updates", "close")
+
+
+def _guarded(
+    method: Callable[Concatenate["Trainer", Arguments], Result],
+) -> Callable[Concatenate["Trainer", Arguments], Result]:
+    """Refuses a call that cannot be exact, and shields the others from the caller's mesh."""
+    name = method.__name__
+
+    @functools.wraps(method)
+    def call(self: "Trainer", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        cluster = self._pipeline.cluster
+        if os.getpid() != self._process:
+            raise RuntimeError("a forked process cannot use its parent's Trainer")
+        if self._is_closed and name not in _AFTER_CLOSE:
+            raise RuntimeError("the Trainer is closed")
+        # The stack says which calls are under way. A flag could be left set by an interrupt.
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            if frame.f_code is sys._getframe().f_code and frame.f_locals["self"] is self:
+                outer = frame.f_locals["name"]
+                if not (outer in _INTERRUPTIBLE and name in _LOOKING and cluster.size == 1):
+                    raise RuntimeError(
+                        f"{name} was called while {outer} is under way. In a signal handler, "
+                        "set a flag and act on it between steps."
+                    )
+        with jax.set_mesh(None), cluster.watching_peers():
+            return method(self, *args, **kwargs)
+
+    return call
 
 
 class Trainer:
@@ -35,9 +70,12 @@ class Trainer:
     Args:
         loss_fn: `loss_fn(params, *args)` returns a scalar, or with `has_aux` a pair (loss, aux).
         params: Any pytree. It is copied, so drop it afterwards to free its memory. A leaf may be
-            lazy: an object with `shape`, `dtype` and `__array__`, which is read once.
-        optimizer: jaxoffload's own run fused in the kernel; any other Optax one runs jitted on the
-            CPU device. `update_path` tells which.
+            lazy: an object with `shape`, `dtype` and `__array__`, which is read once, or in
+            slices of its first axis if it is large and has `__getitem__`.
+        optimizer: Any Optax transformation. jaxoffload's own run fused in the kernel, also behind
+            a clip, in a partition or with injected hyperparameters. Others run jitted on the CPU
+            device. `update_path` tells which.
+        has_aux: Whether `loss_fn` returns a pair.
         compute_dtype: bfloat16, float32, or float16, which brings dynamic loss scaling.
         clip_norm: As `optax.clip_by_global_norm`.
         accumulate: How many calls of `step` are averaged into one update.
@@ -55,22 +93,22 @@ class Trainer:
 
     def __init__(
         self,
-        loss_fn: Callable[..., Any],
-        params: Any,
-        optimizer: Any,
+        loss_fn: LossFn,
+        params: PyTree,
+        optimizer: Optimizer,
         *,
         has_aux: bool = False,
         compute_dtype: DTypeLike = jnp.bfloat16,
         clip_norm: float | None = None,
         accumulate: int = 1,
         delay: Delay | None = None,
-        trainable: Any = None,
-        opt_state: Any = None,
+        trainable: PyTree = None,
+        opt_state: PyTree = None,
         transfer: str = "pinned",
         stream_params: bool = False,
         state_dtype: DTypeLike | None = None,
         mesh: jax.sharding.Mesh | None = None,
-        param_specs: Any = None,
+        param_specs: PyTree = None,
     ) -> None:
         options = Options(
             has_aux=has_aux,
@@ -86,163 +124,134 @@ class Trainer:
             param_specs=param_specs,
         )
         with jax.set_mesh(None):
-            parts = assembly.assemble(loss_fn, params, optimizer, opt_state, options)
-        self._program, self._host, self._weights, self._state_types = parts
-        self._model, self._options = self._host.model, options
-        # An unfused update gathers its leaves, and only the main thread may issue collectives.
-        self._worker = Worker(inline=self.update_path != "fused" and self._host.cluster.size > 1)
-        self._evaluated: Snapshot | None = None
-        self._is_closed = self._is_torn = False
+            self._pipeline = assembly.assemble(loss_fn, params, optimizer, opt_state, options)
+        self._process, self._is_closed = os.getpid(), False
 
-    def step(self, *args: Any) -> StepResult:
-        """Trains on one micro-batch, with the gradient of `loss_fn(params, *args)`."""
-        host, program, route = self._host, self._program, self._program.route
-        phases: list[Phase] = []
-        with self._session(wait=False):
-            self._evaluated = None
-            with timed("transfer", phases):
-                weights, scale = self._weights.of(host.visible), host.progress.window_scale
-            with timed("device", phases):
-                route.expect()
-                sent, loss, aux = program.run(program.step, weights, np.float32(scale), args=args)
-            with timed("transfer", phases):
-                grads = route.receive(sent)
-                del weights, sent  # From here on, the job alone keeps the gradients alive.
+    @_guarded
+    def step(self, *args: Any, weight: ArrayLike = 1.0) -> StepResult:
+        """Trains on one micro-batch, with the gradient of `loss_fn(params, *args)`.
 
-            with timed("wait", phases):
-                self._worker.wait()
-            job = host.accept(grads, float(loss))
-            norm = host.take_report()
-            self._worker.start(job)
-            if not job.is_delayed:
-                with timed("wait", phases):
-                    self._worker.wait()
-                norm = host.take_report()
+        A step happens whole or not at all. After Ctrl-C, `steps` tells which.
 
-        phases += self._worker.phases
-        self._worker.phases.clear()
-        skipped = norm is not None and not math.isfinite(norm)
-        return StepResult(loss, aux, norm, skipped, scale, tuple(phases))
+        Args:
+            *args: Arrays and numbers, in any pytrees, are traced. Anything else is static.
+            weight: A window's gradient is the mean of its calls, weighted by these. If the loss is
+                a mean over tokens, pass their number. A call of weight 0 adds nothing.
+        """
+        return self._pipeline.step(args, require_weight(weight))
 
+    @_guarded
+    def flush(self) -> None:
+        """Updates with the micro-batches accumulated so far, if any, as at the end of an epoch.
+
+        The next step reports that update's norm.
+        """
+        self._pipeline.flush()
+
+    @_guarded
     def evaluate(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Returns `fn(params, *args)`, jitted, on `self.params` in the compute dtype."""
         if not callable(fn):
             raise TypeError(f"evaluate takes a function first, not {type(fn).__name__}")
-        host = self._host
-        with self._session():
-            if host.latest.looks_ahead and self._evaluated is None:
-                buffers = stage_trained(
-                    self._model, self._program.route, self._options.compute_dtype
-                )
-                self._evaluated = Snapshot.of(host.master, buffers)
-            weights = self._weights.of(self._evaluated or host.latest)
-            return self._program.run(self._program.evaluator(fn), weights, args=args)
+        return self._pipeline.evaluate(fn, args)
 
     @property
-    def params(self) -> Any:
+    @_guarded
+    def params(self) -> PyTree:
         """A NumPy copy of the float32 master weights, and of the frozen leaves as given."""
-        with self._session(needs_device=False):
-            types = (leaf.type for leaf in self._model.arrays)
-            return self._model.tree(map(_trees.from_numpy, map(collect, self._arrays()), types))
+        return self._pipeline.settle().read_params()
 
     @property
-    def opt_state(self) -> Any:
+    @_guarded
+    def opt_state(self) -> PyTree:
         """A NumPy copy of the state, in Optax's own tree. Frozen leaves are None in it."""
-        with self._session(needs_device=False):
-            restore = lambda array, like: _trees.from_numpy(collect(array), like)
-            return jax.tree.map(restore, self._host.optimizer.state, self._state_types)
+        return self._pipeline.settle().read_opt_state()
 
     @property
     def steps(self) -> int:
         """How many times `step` has been called, before a restore too."""
-        return self._host.progress.steps
+        return self._pipeline.progress.steps
 
     @property
+    @_guarded
     def skipped_updates(self) -> int:
-        with self._session(needs_device=False):
-            return self._host.progress.windows - self._host.progress.updates
+        """How many updates were left out because their gradient was not finite."""
+        self._pipeline.settle()
+        return self._pipeline.progress.windows - self._pipeline.progress.updates
 
     @property
     def update_path(self) -> str:
-        """Either "fused" or "optax"."""
-        return "fused" if isinstance(self._host.optimizer, optimizers.FusedOptimizer) else "optax"
+        """Either "fused", for one pass of the kernel, or "optax", jitted on the CPU device."""
+        return "fused" if isinstance(self._pipeline.state.optimizer, FusedOptimizer) else "optax"
 
     @property
     def transfer(self) -> str:
         """The route in use, which is "callback" if pinning failed."""
-        return self._program.route.name
+        return self._pipeline.program.route.name
 
-    def set_params(self, params: Any) -> None:
+    @_guarded
+    def set_params(self, params: PyTree) -> None:
         """The next step sees exactly these. Moments are kept; accumulated gradients are dropped."""
-        with self._session():
-            values = self._model.values(params)
-            self._model.require_exact_frozen(values)
-            with self._overwriting():
-                assembly.assign(self._arrays(), values)
-                self._host.progress.micro_batches = 0
-                self._host.publish_master()
+        model = self._pipeline.settle().model
+        values = model.values(params)
+        model.require_exact_frozen(values)
+        self._pipeline.set_params(values)
 
-    def save(self, directory: str | os.PathLike[str], *, keep: int = 2, extra: Any = None) -> str:
+    @_guarded
+    def set_hyperparams(self, **values: ArrayLike) -> None:
+        """Sets values of `optax.inject_hyperparams`, wherever in the optimizer they are.
+
+            optimizer = optax.inject_hyperparams(jaxoffload.cpu_adamw)(learning_rate=1e-4)
+            ...
+            trainer.set_hyperparams(learning_rate=1e-5)
+
+        They hold from the next update on, and checkpoints keep them.
+
+        Raises:
+            ValueError: A name is not injected, or follows a schedule. Nothing has changed.
+        """
+        for leaf, value in self._pipeline.settle().find_hyperparams(values):
+            leaf.assign(value)
+
+    @_guarded
+    def save(
+        self, directory: str | os.PathLike[str], *, keep: int = 2, extra: PyTree = None
+    ) -> str:
         """Adds a checkpoint to `directory`, keeps the newest `keep`, and returns its path.
 
-        It is durable on return. `extra` is any pytree of arrays and numbers to store along with it,
-        such as batch statistics or a position in the data.
+        It is durable on return. `extra` is stored along with it: any pytree of arrays and JSON-able
+        values, such as batch statistics, a run's name or a position in the data.
         """
         require_count("keep", keep, least=1)
-        with self._session():
-            return saving.save(directory, keep, self._host, self._arrays(), extra)
+        return saving.save(self._pipeline, directory, keep, extra)
 
-    def restore(self, directory: str | os.PathLike[str], *, extra: Any = None) -> Any:
+    @_guarded
+    def restore(self, directory: str | os.PathLike[str], *, extra: PyTree = None) -> PyTree:
         """Continues from the newest complete checkpoint in `directory`, or the one that it is.
 
-        Returns what was saved as `extra`, if given a tree like it.
+        Returns what was saved as `extra`. A tree like it is needed only if that has classes of its
+        own.
 
         Raises:
             FileNotFoundError: There is no checkpoint.
             CheckpointError: It is damaged or belongs to another model. Nothing has changed.
         """
-        with self._session(may_be_torn=True):
-            load = saving.verify(directory, self._host, self._arrays(), extra)
-            with self._overwriting():
-                return load()
+        return saving.restore(self._pipeline, directory, extra)
 
+    @_guarded
     def close(self) -> None:
         """Ends the pending update and frees the device. `params` and `opt_state` stay readable."""
-        if self._is_closed:
-            return
-        try:
-            self._worker.wait()
-        finally:
-            self._is_closed = True
-            self._worker.stop()
-            self._evaluated = None
-            self._weights.forget()
-            self._host.release()
+        was_closed, self._is_closed = self._is_closed, True
+        self._pipeline.close()
+        if (left := self._pipeline.progress.window.micro_batches) and not was_closed:
+            warnings.warn(
+                f"jaxoffload: {left} accumulated micro-batches reached no update. Call flush() "
+                "before close(), unless you will resume from a checkpoint.",
+                stacklevel=3,
+            )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _arrays(self) -> list[Any]:
-        return self._host.master + [staged.host for staged in self._weights.frozen]
-
-    @contextlib.contextmanager
-    def _session(
-        self, *, wait: bool = True, needs_device: bool = True, may_be_torn: bool = False
-    ) -> Iterator[None]:
-        if self._is_closed and needs_device:
-            raise RuntimeError("the Trainer is closed")
-        if self._is_torn and not may_be_torn:
-            raise RuntimeError("restore or set_params was cut short; restore a checkpoint to go on")
-        self._worker.wait() if wait else self._worker.catch_up()
-        with jax.set_mesh(None), self._host.cluster.watching_peers():
-            yield
-
-    @contextlib.contextmanager
-    def _overwriting(self) -> Iterator[None]:
-        self._is_torn, self._evaluated = True, None
-        self._weights.forget()
-        yield
-        self._is_torn = False

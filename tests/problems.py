@@ -55,8 +55,9 @@ def state_of(trainer):
 
 
 def optax_loop(optimizer, data, clip_norm=None, accumulate=1, delay=None, params=None):
+    """The recurrence of docs/design.md, written out."""
     params = weights() if params is None else params
-    state, history = optimizer.init(params), [params]
+    state, late = optimizer.init(params), [params, params]  # What a delayed update n would see.
 
     @jax.jit
     def advance(params, state, grads):
@@ -66,13 +67,13 @@ def optax_loop(optimizer, data, clip_norm=None, accumulate=1, delay=None, params
         return optax.apply_updates(params, updates), state
 
     for n in range(len(data) // accumulate):
-        seen = history[n - 1 if delay and n > delay.warmup else n]
+        seen = late[n] if delay and n > delay.warmup else params
         window = map(functools.partial(grad, seen), data[n * accumulate : (n + 1) * accumulate])
         grads = jax.tree.map(lambda *g: sum(map(np.asarray, g)) / accumulate, *window)
         if not all(np.isfinite(g).all() for g in jax.tree.leaves(grads)):
-            history.append(history[-1])
+            late.append(late[-1])
             continue
         params, state = advance(params, state, grads)
-        looks_ahead = delay and delay.lookahead and n >= delay.warmup
-        history.append(advance(params, state, grads)[0] if looks_ahead else params)
+        looks_ahead = delay and delay.lookahead and n + 2 > delay.warmup
+        late.append(advance(params, state, grads)[0] if looks_ahead else params)
     return params, state

@@ -76,12 +76,12 @@ def train_every_way(folder):
     resumed = on_all_devices((2, 2))
     resumed.restore(folder / "from one")
     train(resumed, DATA[5:9]).save(folder / "from two")
-    host = resumed._host
+    state = resumed._pipeline.state
     return {
         "states": states,
         "warnings": [str(warning.message) for warning in caught],
-        "elements": sum(piece.size for array in host.master for piece in array.pieces),
-        "cores": {core for team in host.crew.teams for core in team.cores},
+        "elements": sum(piece.size for leaf in state.master for piece in leaf.planes[0].pieces),
+        "cores": {core for team in state._cores.teams for core in team.cores},
     }
 
 

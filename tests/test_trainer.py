@@ -51,7 +51,7 @@ def test_fused_optimizers_match_optax(name, arguments):
         {
             "clip_norm": st.sampled_from([None, 0.5, 3.0]),
             "accumulate": st.integers(1, 3),
-            "delay": st.none() | st.builds(Delay, st.integers(0, 3), st.just(False)),
+            "delay": st.none() | st.builds(Delay, st.integers(0, 3), st.booleans()),
         }
     ),
     route=st.sampled_from([{}, {"transfer": "callback"}, {"stream_params": True}]),
@@ -72,9 +72,7 @@ def test_any_options_match_optax(options, route, adamw, poisoned):
         optax.sgd(0.05, momentum=0.9),
         optax.adafactor(0.01, min_dim_size_to_factor=4),
         optax.chain(optax.add_noise(0.01, 0.5, jax.random.key(0)), optax.lamb(0.01)),
-        optax.partition(
-            {True: jaxoffload.cpu_adamw(0.01), False: optax.set_to_zero()}, lambda _: MASK
-        ),
+        optax.partition({True: jaxoffload.cpu_adamw(0.01), False: optax.sgd(0.1)}, lambda _: MASK),
     ],
     ids=["sgd", "adafactor", "noise", "partition"],
 )
@@ -144,6 +142,21 @@ def test_each_gradient_is_unscaled_by_its_own_scale(monkeypatch):
     ours = linear_trainer(compute_dtype="float16", delay=Delay(0), accumulate=2)
     assert len({ours.step(2.0**-12).loss_scale for _ in range(10)}) == 4
     assert_same_bits(ours.params["w"], np.full(4, -5 * 2.0**-12, np.float32))
+
+
+@pytest.mark.parametrize("bad", ["loss", "gradient"])
+def test_float16_goes_on_learning_past_bad_batches(bad):
+    def loss_fn(w, x):
+        w = w.astype(jnp.float32)
+        return jnp.mean(w**2) + jnp.sqrt(x + 0 * w[0])  # At 0, only the slope is not finite.
+
+    ours = trainer(jaxoffload.cpu_adam(1e-4), loss_fn, np.ones(4096), compute_dtype="float16")
+    poison = np.nan if bad == "loss" else 0.0
+    last = [ours.step(poison if step % 10 == 0 else 1.0) for step in range(400)][-1]
+    assert ours.skipped_updates == 40
+    assert last.grad_norm == pytest.approx(2 * np.mean(ours.params) / 64, rel=0.01)
+    assert np.allclose(ours.params, 1 - 360e-4, atol=1e-3)
+    assert bad == "gradient" or last.loss_scale == loss_scale.INITIAL
 
 
 def test_micro_batches_that_touch_different_elements_all_count():

@@ -2,7 +2,6 @@
 
 import gc
 import random
-import signal
 import threading
 import time
 
@@ -12,11 +11,10 @@ import numpy as np
 import optax
 import pytest
 
-import jaxoffload
 from jaxoffload import Delay, _native
 from jaxoffload.device import callback, pinned
-from problems import batches, grad, loss, state_of, train, trainer, weights
-from support import assert_close, assert_same_bits, run_code
+from problems import batches, loss, state_of, train, trainer, weights
+from support import assert_same_bits, run_code
 
 ROUTES = [{}, {"transfer": "callback"}, {"stream_params": True}]
 PATIENCE = 60
@@ -34,26 +32,6 @@ def before(monkeypatch, owner, name, action):
 
 def seeing(params, batch):
     return loss(params, batch), params
-
-
-def test_the_default_delay_shows_the_device_a_forecast():
-    data, optimizer = batches(6), jaxoffload.cpu_adamw(0.01, weight_decay=0.5)
-    ours, seen, states = trainer(optimizer, seeing, has_aux=True, delay=Delay(2)), [], []
-    for batch in data:
-        seen.append(ours.step(batch).aux)
-        states.append(state_of(ours))
-    assert_same_bits(seen[1:4], [states[0][0], states[1][0], states[1][0]])
-
-    for n in (2, 3):
-        params, (adam, *_) = states[n]
-
-        def forecast(weight, mu, nu, grad, count=n + 1):
-            next_mu = (0.9 * mu + 0.1 * grad) / (1 - 0.9**count)
-            direction = next_mu / (np.sqrt(nu / (1 - 0.999**count)) + 1e-8)
-            return weight - 0.01 * (direction + 0.5 * weight)
-
-        want = jax.tree.map(forecast, params, adam.mu, adam.nu, grad(seen[n], data[n]))
-        assert_close(seen[n + 2], want)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -192,32 +170,6 @@ def test_a_workers_error_surfaces_once_at_the_next_call(call, monkeypatch):
         with pytest.raises(ZeroDivisionError):
             call(ours)
     assert_same_bits(ours.params, weights())
-
-
-@pytest.fixture
-def interruptible():
-    """A shell's background job starts with Ctrl-C ignored."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
-def test_ctrl_c_neither_waits_for_an_update_nor_tears_it(monkeypatch, interruptible):
-    ours, interrupted = trainer(), threading.Event()
-
-    def interrupt():
-        while ours._worker._pending is None:
-            time.sleep(0.001)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        assert interrupted.wait(PATIENCE)
-
-    data = batches(3)
-    with monkeypatch.context() as patch:
-        before(patch, _native, "update", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            ours.step(data[0])
-    interrupted.set()
-    assert_same_bits(state_of(train(ours, data[1:])), state_of(train(trainer(), data)))
 
 
 def test_a_closed_trainer_can_only_be_read():

@@ -1,21 +1,24 @@
 """The fast route: JAX moves arrays to and from pinned memory, and the kernel works right there."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxoffload import kernel
+from jaxoffload._types import Device
 from jaxoffload.device.compiling import jit_for
 from jaxoffload.device.route import Staged, by_device
+from jaxoffload.kernel._memory import private_zeros
 from jaxoffload.state.host_array import HostArray
 from jaxoffload.state.layout import Layout
 
 
 class PinnedRoute:
+    """Its memory comes from XLA's pinned pool, and each step's gradients are new arrays there."""
+
     name: ClassVar[str] = "pinned"
 
     def __init__(self, layouts: Sequence[Layout]) -> None:
@@ -38,15 +41,15 @@ class PinnedRoute:
         pinned = jax.make_array_from_callback(
             layout.host_shape,
             layout.host_sharding("pinned_host"),
-            lambda _: kernel.zeros(layout.piece_shape, dtype),
+            lambda _: private_zeros(layout.piece_shape, dtype),
         )
         return Staged(_view(pinned, layout), pinned)
 
     def upload(self, staged: Staged, layout: Layout) -> jax.Array:
-        return jax.device_put(staged.pinned, layout.host_sharding("device"), may_alias=False)
+        return jax.device_put(staged.handle, layout.host_sharding("device"), may_alias=False)
 
 
-def self_test(device: Any) -> None:
+def self_test(device: Device) -> None:
     """Raises unless the route works. JAX does not promise that pinned arrays can be written."""
     layout = Layout((3, 256), jax.sharding.Mesh(np.array([device]), ("data",)), jax.P())
     route = PinnedRoute([layout])
@@ -62,7 +65,7 @@ def self_test(device: Any) -> None:
 
 
 @functools.cache
-def _send_double(layout: Layout, platform: str) -> Any:
+def _send_double(layout: Layout, platform: str) -> Callable[[jax.Array], jax.Array]:
     """Sends the last layer first, as a backward pass does."""
     route, numbers = PinnedRoute([layout]), np.arange(layout.shape[0])
     send = lambda _, layer: (None, route.send(0, 2 * layer[1], layer[0]))

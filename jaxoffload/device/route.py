@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 import jax
 from numpy.typing import DTypeLike
 
+from jaxoffload._types import Device
 from jaxoffload.state.host_array import HostArray
 from jaxoffload.state.layout import Layout
 
@@ -16,7 +17,7 @@ class Staged:
     """A leaf of weights on its way up. Write it only while nothing is uploading or streaming it."""
 
     host: HostArray
-    pinned: jax.Array | None = None  # The same memory, as JAX knows it.
+    handle: Any = None  # The same memory as a compiled step takes it, on a route that can stream.
 
 
 class Route(Protocol):
@@ -43,7 +44,7 @@ class Route(Protocol):
         """Starts a copy to the device, in the host's layout."""
 
 
-def by_device(array: jax.Array) -> dict[Any, jax.Array]:
+def by_device(array: jax.Array) -> dict[Device, jax.Array]:
     # Not `addressable_shards`: its cache forms a cycle, which would put off freeing the array.
     shards = map(array.addressable_data, range(len(array.sharding.addressable_devices)))
     return {next(iter(shard.devices())): shard for shard in shards}

@@ -3,21 +3,22 @@
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
-
-from numpy.typing import DTypeLike
+from typing import NamedTuple, TypeVar
 
 from jaxoffload import _machine
 from jaxoffload._cluster import Cluster
+from jaxoffload._types import Device
 from jaxoffload.state.host_array import HostArray, pieces_of
-from jaxoffload.state.layout import Layout
+from jaxoffload.state.tensor import Tensor
 
 Result = TypeVar("Result")
 
 
 class Team(NamedTuple):
+    """Cores of one NUMA node, and the pieces that they work on."""
+
     slots: list[int]  # Indices into a HostArray's pieces.
     cores: list[int]
 
@@ -51,21 +52,21 @@ def divide(
     return teams
 
 
-class Crew:
+class CorePool:
     """Runs work on the pieces, each team on its own cores."""
 
-    def __init__(self, cluster: Cluster, devices: Sequence[Any]) -> None:
+    def __init__(self, cluster: Cluster, devices: Sequence[Device]) -> None:
         cores = _machine.allowed_cores()
         own = [socket.gethostname(), cores, [getattr(d, "numa_node", None) for d in devices]]
         everyone = cluster.share(own)
         self.processes_on_host = sum(host == own[0] for host, _, _ in everyone)
-        rivals = [rank for rank, other in enumerate(everyone) if other[:2] == own[:2]]
+        neighbors = [rank for rank, other in enumerate(everyone) if other[:2] == own[:2]]
         self.teams = [Team([0], [])]  # A lone piece leaves the choice to the kernel.
-        if len(rivals) * len(devices) > 1:
+        if len(neighbors) * len(devices) > 1:
             nodes = [[core for core in node if core in cores] for node in _machine.numa_nodes()]
-            homes = [everyone[rank][2] for rank in rivals]
+            homes = [everyone[rank][2] for rank in neighbors]
             teams = divide(nodes or [cores], homes, _machine.cpu_quota())
-            self.teams = teams[rivals.index(cluster.rank)]
+            self.teams = teams[neighbors.index(cluster.rank)]
 
     def run(self, work: Callable[[list[int]], Result]) -> list[Result]:
         """Calls `work(slots)` for all teams at once."""
@@ -80,13 +81,12 @@ class Crew:
         with ThreadPoolExecutor(len(self.teams)) as threads:
             return list(threads.map(on_own_cores, self.teams))
 
-    def zeros(self, layouts: Sequence[Layout], dtype: DTypeLike) -> list[HostArray]:
-        """Pages come from the node that first touches them, so each team touches its own."""
-        arrays = [HostArray.zeros(layout, dtype) for layout in layouts]
+    def touch(self, planes: Iterable[Tensor]) -> None:
+        """Claims the pages of fresh planes in RAM, each on its own team's NUMA node."""
+        arrays = [plane for plane in planes if isinstance(plane, HostArray)]
 
-        def touch(slots: list[int]) -> None:
+        def zero(slots: list[int]) -> None:
             for piece in pieces_of(arrays, slots):
                 piece.fill(0)
 
-        self.run(touch)
-        return arrays
+        self.run(zero)

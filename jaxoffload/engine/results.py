@@ -4,12 +4,17 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+
+from jaxoffload._types import PyTree
 
 
 class Phase(NamedTuple):
+    """A stretch of a step."""
+
     name: str  # "device", "transfer", "update" or "wait"
     start: float  # On the clock of `time.perf_counter`.
     end: float
@@ -17,18 +22,48 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class StepResult:
-    """`loss` and `aux` are this call's.
+    """What one call of `Trainer.step` found.
 
-    `grad_norm` and `skipped` describe the update that ended since the last call returned: the one
-    that this call started or, with a delay, the one before. If there is none, `grad_norm` is None.
+    `grad_norm`, `grad_norms` and `skipped` describe the update that ended since the last call
+    returned: the one that this call started or, with a delay, the one before.
+
+    Attributes:
+        loss: This call's, a scalar on the device.
+        aux: The second result of `loss_fn`, or None without `has_aux`.
+        grad_norm: The global norm before clipping, or None if no update ended.
+        skipped: Whether that update was left out because its gradient was not finite.
+        loss_scale: What this call's loss was multiplied by. It is 1 unless computing in float16.
+        phases: When the device, the transfers, the update and the waits started and ended.
+        grad_norms: A float for each trained leaf, in the tree of `params` with None for the other
+            leaves. None when `grad_norm` is.
     """
 
     loss: jax.Array
-    aux: Any
-    grad_norm: float | None  # Before clipping.
+    aux: PyTree
+    grad_norm: float | None
     skipped: bool
     loss_scale: float
     phases: tuple[Phase, ...]
+    grad_norms: PyTree = None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """A flat dict of Python numbers, for any logger.
+
+        It has "loss", "loss_scale" and the four times; "grad_norm" and "skipped" if an update
+        ended; and each real scalar of `aux`, as "aux/accuracy" for `aux["accuracy"]`.
+        """
+        metrics = {"loss": float(self.loss), "loss_scale": self.loss_scale}
+        if self.grad_norm is not None:
+            metrics |= {"grad_norm": self.grad_norm, "skipped": int(self.skipped)}
+        for name in ("device", "transfer", "update", "wait"):
+            metrics[f"{name}_time"] = self._seconds(name)
+        for path, leaf in jax.tree.leaves_with_path(self.aux):
+            kinds = (jnp.floating, jnp.integer, jnp.bool_)
+            if leaf.shape == () and any(jax.dtypes.issubdtype(leaf.dtype, kind) for kind in kinds):
+                name = jax.tree_util.keystr(path, simple=True, separator="/")
+                metrics[f"aux/{name}".rstrip("/")] = float(leaf)
+        return metrics
 
     @property
     def device_time(self) -> float:

@@ -1,104 +1,138 @@
-"""What a checkpoint of a Trainer holds. docs/checkpoints.md describes it."""
+"""Puts a settled pipeline into a checkpoint, and takes it out again."""
 
-import dataclasses
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
 
 from jaxoffload import _trees, checkpoint
-from jaxoffload.checkpoint import CheckpointError
-from jaxoffload.engine.host import Host, Progress
+from jaxoffload._types import PyTree
+from jaxoffload.checkpoint import CheckpointError, schema
+from jaxoffload.engine.host_state import HostState
 from jaxoffload.engine.loss_scale import LossScale
+from jaxoffload.engine.pipeline import Pipeline
+from jaxoffload.engine.progress import Norms, Progress, Window
 from jaxoffload.engine.weights import Snapshot
 from jaxoffload.model.leaves import Leaf
-from jaxoffload.state.host_array import HostArray
+from jaxoffload.model.options import Options
+from jaxoffload.state.tensor import Tensor
 
-Named = dict[str, HostArray]
-
-
-def save(
-    directory: str | os.PathLike[str], keep: int, host: Host, params: list[HostArray], extra: Any
-) -> str:
-    # With an update in flight, the device's weights cannot be derived from the master's.
-    in_flight = host.visible is not host.latest or host.latest.looks_ahead
-    arrays = _lasting(host, params, host.progress)
-    if in_flight:
-        arrays |= _snapshots(host, host.visible, host.latest)
-    metadata = {
-        "progress": dataclasses.asdict(host.progress),
-        "accumulate": host.options.accumulate,
-        "compute_dtype": host.options.compute_dtype.name,
-        "in_flight": in_flight,
-        "looks_ahead": host.latest.looks_ahead,
-    }
-    return str(checkpoint.save(directory, arrays, metadata, keep, host.cluster, extra=extra))
+Named = dict[str, Tensor]
 
 
-def verify(
-    directory: str | os.PathLike[str], host: Host, params: list[HostArray], extra: Any
-) -> Callable[[], Any]:
-    """Checks a checkpoint through and through, and returns the function that loads it."""
-    stored, options = checkpoint.open_newest(directory, host.cluster), host.options
-    metadata = stored.metadata
-    progress = _progress(metadata["progress"], options.scales_loss)
-    if progress.micro_batches and metadata["accumulate"] != options.accumulate:
+def save(pipeline: Pipeline, directory: str | os.PathLike[str], keep: int, extra: PyTree) -> str:
+    state, progress = pipeline.settle(), pipeline.progress
+    run = _describe(progress, pipeline.options)
+    arrays = _lasting(state) | _passing(pipeline, progress, run["flight"] is not None)
+    return str(checkpoint.save(directory, arrays, dict(run), keep, pipeline.cluster, extra=extra))
+
+
+def restore(pipeline: Pipeline, directory: str | os.PathLike[str], extra: PyTree) -> PyTree:
+    """Checks the checkpoint through and through before anything changes."""
+    state = pipeline.settle(may_be_damaged=True)
+    options, cluster = pipeline.options, pipeline.cluster
+    stored = checkpoint.open_newest(directory, cluster)
+    run = cast(schema.Run, stored.metadata)
+    if stored.version == 1:
+        run = schema.from_format_1(stored.metadata, len(state.master))
+    if run["window"]["micro_batches"] and run["window"]["length"] != options.accumulate:
         raise CheckpointError(
             f"{stored.path} was saved in the middle of a window of accumulate="
-            f"{metadata['accumulate']}, but this Trainer has accumulate={options.accumulate}"
+            f"{run['window']['length']}, but this Trainer has accumulate={options.accumulate}"
         )
 
-    arrays = _lasting(host, params, progress)
-    resumes_flight = (
-        metadata["in_flight"]
-        and options.delay is not None
-        and metadata["compute_dtype"] == options.compute_dtype.name
-    )
-    if resumes_flight:
-        visible, latest = (
-            Snapshot(host.buffers[0]),
-            Snapshot(host.buffers[1], metadata["looks_ahead"]),
-        )
-        arrays |= _snapshots(host, visible, latest)
-    stored.require_match(arrays, ("params", "opt_state"), convertible=("opt_state",))
-    host.cluster.together(lambda: stored.verify({name: a.boxes() for name, a in arrays.items()}))
+    progress, resumes_flight = _progress(run, pipeline), _resumes_flight(run, options)
+    arrays = _lasting(state) | _passing(pipeline, progress, resumes_flight)
+    stored.require_match(arrays, complete=("params", "opt_state"), convertible=("opt_state",))
     restored = stored.extra(extra)
+    cluster.together(lambda: stored.verify({name: x.boxes() for name, x in arrays.items()}))
 
-    def load() -> Any:
-        host.cluster.together(lambda: stored.load(arrays))
-        host.progress = progress
-        if resumes_flight:
-            host.visible, host.latest = visible, latest
-        else:
-            host.publish_master()
-        return restored
-
-    return load
+    with pipeline.overwriting():
+        cluster.together(lambda: stored.load(arrays))
+        if not resumes_flight:
+            shown = pipeline.publish()
+            progress = replace(progress, visible=shown, latest=shown)
+        pipeline.resume(progress)
+    return restored
 
 
-def _progress(fields: dict[str, Any], scales_loss: bool) -> Progress:
-    progress = Progress(**fields)
-    if not scales_loss:
-        progress.loss_scale, progress.window_scale = None, 1.0
-    elif progress.loss_scale is None:
-        progress.loss_scale, progress.window_scale = LossScale(), LossScale().value
-    else:
-        progress.loss_scale = LossScale(*progress.loss_scale)
-    return progress
+def _lasting(state: HostState) -> Named:
+    names = (f"opt_state{name}" for name in _trees.by_name(state.types))
+    opt_state = dict(zip(names, state.optimizer.state, strict=True))
+    return _named("params", state.model.arrays, state.params) | opt_state
 
 
-def _lasting(host: Host, params: list[HostArray], progress: Progress) -> Named:
-    state = _trees.by_name(host.optimizer.state)
-    arrays = _named("params", host.model.arrays, params)
-    arrays |= {f"opt_state{name}": array for name, array in state.items()}
-    if progress.micro_batches:
-        arrays |= _named("accumulated", host.model.trained, host.accumulated)
+def _passing(pipeline: Pipeline, progress: Progress, in_flight: bool) -> Named:
+    """What only a run that is in the middle of something has."""
+    leaves, arrays = pipeline.state.model.trained, Named()
+    if progress.window.weight:
+        arrays |= _named("accumulated", leaves, pipeline.accumulator.sums)
+    if in_flight:
+        arrays |= _named("visible", leaves, progress.visible.arrays)
+        arrays |= _named("latest", leaves, progress.latest.arrays)
     return arrays
 
 
-def _snapshots(host: Host, visible: Snapshot, latest: Snapshot) -> Named:
-    leaves = host.model.trained
-    return _named("visible", leaves, visible.arrays) | _named("latest", leaves, latest.arrays)
-
-
-def _named(group: str, leaves: Sequence[Leaf], arrays: Sequence[HostArray]) -> Named:
+def _named(group: str, leaves: Sequence[Leaf], arrays: Sequence[Tensor]) -> Named:
     return {group + leaf.name: array for leaf, array in zip(leaves, arrays, strict=True)}
+
+
+def _describe(progress: Progress, options: Options) -> schema.Run:
+    window, scale, norms = progress.window, progress.loss_scale, progress.unreported
+    run = schema.Run(
+        steps=progress.steps,
+        windows=progress.windows,
+        updates=progress.updates,
+        window=schema.Window(
+            length=int(options.accumulate),
+            micro_batches=window.micro_batches,
+            weight=window.weight,
+            loss_sum=window.loss_sum,
+        ),
+        loss_scale=None,
+        unreported=schema.Norms(total=norms.total, leaves=norms.leaves) if norms else None,
+        flight=None,
+        packed=[],
+    )
+    if scale:
+        in_use = progress.window_scale
+        run["loss_scale"] = schema.LossScale(value=scale.value, streak=scale.streak, in_use=in_use)
+    # Then the device's weights cannot be derived from the master's.
+    if progress.visible is not progress.latest or progress.latest.looks_ahead:
+        run["flight"] = schema.Flight(
+            dtype=options.compute_dtype.name,
+            lags=options.delays(progress.windows - 1),
+            looks_ahead=progress.latest.looks_ahead,
+        )
+    return run
+
+
+def _progress(run: schema.Run, pipeline: Pipeline) -> Progress:
+    """Its snapshots name the buffers that a flight would be loaded into."""
+    window, scale = run["window"], run["loss_scale"]
+    norms, flight = run["unreported"], run["flight"]
+    progress = Progress(
+        visible=Snapshot(pipeline.buffers[0]),
+        latest=Snapshot(pipeline.buffers[-1], flight is not None and flight["looks_ahead"]),
+        steps=run["steps"],
+        windows=run["windows"],
+        updates=run["updates"],
+        window=Window(window["micro_batches"], window["weight"], window["loss_sum"]),
+        unreported=Norms(norms["total"], norms["leaves"]) if norms else None,
+    )
+    if not pipeline.options.scales_loss:
+        return progress
+    if scale is None:
+        return replace(progress, loss_scale=LossScale(), window_scale=LossScale().value)
+    loss_scale = LossScale(scale["value"], scale["streak"])
+    return replace(progress, loss_scale=loss_scale, window_scale=scale["in_use"])
+
+
+def _resumes_flight(run: schema.Run, options: Options) -> bool:
+    """Only weights that this Trainer's own delay would have put in flight are taken up."""
+    last = run["windows"] - 1
+    return options.delay is not None and run["flight"] == schema.Flight(
+        dtype=options.compute_dtype.name,
+        lags=options.delays(last),
+        looks_ahead=options.forecasts(last),
+    )

@@ -1,8 +1,8 @@
-"""The weights that the device computes with."""
+"""The weights that the device computes with: their buffers on the host, and their way up."""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +10,13 @@ import numpy as np
 from jaxoffload import _machine
 from jaxoffload.device.callback import upload_pieces
 from jaxoffload.device.program import Program
-from jaxoffload.device.route import Route, Staged
+from jaxoffload.device.route import Staged
 from jaxoffload.kernel import chunks
-from jaxoffload.model.leaves import Leaf, Model
-from jaxoffload.state.host_array import HostArray, pieces_of
+from jaxoffload.model.leaves import Leaf
+from jaxoffload.state.encoded import Encoded
+from jaxoffload.state.host_array import HostArray
 from jaxoffload.state.layout import Layout
+from jaxoffload.state.stores import Loan, Store
 
 TRIM_FROM_PARAMETERS = 1 << 22
 
@@ -30,15 +32,17 @@ class Snapshot:
     def arrays(self) -> list[HostArray]:
         return [staged.host for staged in self.buffers]
 
-    @classmethod
-    def of(cls, master: list[HostArray], buffers: list[Staged]) -> "Snapshot":
-        snapshot = cls(buffers)
-        chunks.cast(pieces_of(master), pieces_of(snapshot.arrays))
-        return snapshot
 
+def publish(master: Sequence[Encoded], store: Store, buffers: list[Staged]) -> Snapshot:
+    """Rounds the master weights into `buffers`, unless those are a part of them."""
 
-def stage_trained(model: Model, route: Route, dtype: Any) -> list[Staged]:
-    return [route.stage(leaf.layout, dtype) for leaf in model.trained]
+    def narrow(loans: list[Loan]) -> None:
+        chunks.cast([loan.arrays[0] for loan in loans], [loan.arrays[1] for loan in loans])
+
+    pairs = ((leaf.planes[0], staged.host) for leaf, staged in zip(master, buffers, strict=True))
+    apart = {i: pair for i, pair in enumerate(pairs) if pair[0] is not pair[1]}
+    store.visit_all(apart, narrow, write=False)
+    return Snapshot(buffers)
 
 
 class DeviceWeights:
@@ -52,8 +56,7 @@ class DeviceWeights:
         self.forget()
 
     def forget(self) -> None:
-        self._shown: Snapshot | None = None
-        self._trained: list[jax.Array] = []
+        self._shown: dict[Snapshot, list[jax.Array]] = {}
         self._frozen: list[jax.Array] | None = None
 
     def of(self, snapshot: Snapshot) -> list[jax.Array]:
@@ -61,23 +64,23 @@ class DeviceWeights:
         model = self.program.model
         if self._frozen is None:
             self._frozen = list(map(self._upload_frozen, model.frozen, self.frozen))
-        if snapshot is not self._shown:
-            self._shown, self._trained = None, []  # There may be no room for old and new together.
+        if snapshot not in self._shown:
+            self._shown.clear()  # There may be no room for old and new together.
         if self._trims:
             _machine.return_freed_memory()
-        if self._shown is None:
+        if not self._shown:
             uploads = list(map(self._upload, model.trained, snapshot.buffers))
-            self._shown, self._trained = snapshot, jax.block_until_ready(uploads)
-        return self._trained + self._frozen
+            self._shown[snapshot] = jax.block_until_ready(uploads)
+        return self._shown[snapshot] + self._frozen
 
-    def _upload(self, leaf: Leaf, staged: Staged) -> Any:
+    def _upload(self, leaf: Leaf, staged: Staged) -> jax.Array:
         if leaf.is_streamed:
-            return staged.pinned
+            return staged.handle
         return _spread(self.program.route.upload(staged, leaf.layout), leaf.layout)
 
-    def _upload_frozen(self, leaf: Leaf, staged: Staged) -> Any:
+    def _upload_frozen(self, leaf: Leaf, staged: Staged) -> jax.Array:
         if leaf.is_streamed:
-            return staged.pinned
+            return staged.handle
         dtype = self.program.device_type(leaf).dtype
         pieces = [np.asarray(piece, dtype) for piece in staged.host.pieces]
         return _spread(upload_pieces(pieces, leaf.layout), leaf.layout).block_until_ready()
@@ -89,5 +92,5 @@ def _spread(pieces: jax.Array, layout: Layout) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=1024)
-def _all_gather(layout: Layout) -> Any:
+def _all_gather(layout: Layout) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(layout.gather, out_shardings=layout.device_sharding)

@@ -6,6 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxoffload._types import PyTree
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,12 @@ class Delay:
         w[n - 1]                with lookahead=False, the rule of the ZeRO-Offload paper, or at
         w[n - 1] + forecast     by default,
 
-    where the forecast is what update n - 1 would be if its gradient equalled that of update n - 2.
-    The master weights never include it.
+    where the forecast is what update n - 1 would be if its gradient, as clipped, equalled the last
+    finite one before it. It is zero until there is one. The master weights never include it.
+
+    Args:
+        warmup: How many updates the device waits for first. Early steps suffer most from a delay.
+        lookahead: Whether the device's weights include the forecast.
     """
 
     warmup: int = 40
@@ -41,12 +48,12 @@ class Options:
     clip_norm: float | None = None
     accumulate: int = 1
     delay: Delay | None = None
-    trainable: Any = None
+    trainable: PyTree = None
     transfer: str = "pinned"
     stream_params: bool = False
     state_dtype: Any = None
     mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh | None = None
-    param_specs: Any = None
+    param_specs: PyTree = None
 
     def __post_init__(self) -> None:
         self.compute_dtype = _dtype("compute_dtype", self.compute_dtype, "float16")
@@ -72,12 +79,26 @@ class Options:
 
     def delays(self, update: int) -> bool:
         """Whether the device goes on without waiting for this update."""
-        return self.delay is not None and update >= self.delay.warmup
+        return self.delay is not None and update >= int(self.delay.warmup)
+
+    def forecasts(self, update: int) -> bool:
+        """Whether this update also forecasts the next, which the device will not wait for."""
+        return self.delay is not None and self.delay.lookahead and self.delays(update + 1)
 
 
 def require_count(name: str, value: Any, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def require_weight(value: Any) -> float:
+    """Sums of weighted gradients are kept in float32, which bounds the weights."""
+    is_number = hasattr(value, "__float__") and np.ndim(value) == 0 and not isinstance(value, str)
+    if not is_number:
+        raise TypeError(f"weight must be a number, not {value!r}")
+    if not ((weight := float(value)) == 0 or 1e-12 <= weight <= 1e12):
+        raise ValueError(f"weight must be 0 or between 1e-12 and 1e12, not {weight}")
+    return weight
 
 
 def _dtype(name: str, value: Any, *also: str) -> jnp.dtype:

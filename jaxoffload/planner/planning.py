@@ -1,28 +1,32 @@
 """Traces the Trainer's own step from shapes, and has it compiled."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxoffload import _trees
+from jaxoffload import _trees, fusion
+from jaxoffload._types import LossFn, Optimizer, PyTree
+from jaxoffload.device import pool
 from jaxoffload.device.pinned import PinnedRoute
 from jaxoffload.device.program import Program, wrap_arguments
-from jaxoffload.engine import footprint, optimizers
+from jaxoffload.engine import room
+from jaxoffload.engine.blueprint import Blueprint, piece_bytes
 from jaxoffload.model import sharding
-from jaxoffload.model.leaves import Leaf, Model
+from jaxoffload.model.leaves import Leaf
 from jaxoffload.model.options import Options, require_count
 from jaxoffload.planner import compiler, gpus
 from jaxoffload.planner.report import Plan
+from jaxoffload.state.stores import total_bytes
 
 
 def plan(
-    loss_fn: Callable[..., Any],
-    params: Any,
-    optimizer: Any,
+    loss_fn: LossFn,
+    params: PyTree,
+    optimizer: Optimizer,
     *args: Any,
     gpu: str = "h100",
     devices: int | None = None,
@@ -33,7 +37,7 @@ def plan(
     prints what it needs. Only shapes are used, so all arrays may be `jax.ShapeDtypeStruct`s.
 
     Args:
-        gpu: "h100", "a100", "a100-40gb", "rtx4090" or "rtx5090".
+        gpu: "h100", "h200", "a100", "a100-40gb", "rtx4090" or "rtx5090".
         devices: How many GPUs, all along the axis "data". For other layouts pass `mesh`, which here
             may also be a shape, such as `{"data": 2, "model": 8}`, or an `AbstractMesh`.
         quiet: Prints nothing. `str(result)` is the same table.
@@ -51,12 +55,11 @@ def plan(
         raise ImportError(problem)
 
     with jax.set_mesh(None):
-        model = Model(params, options)
-        state = optimizers.state_types(optimizer, model, options.state_dtype)
+        blueprint = Blueprint(params, optimizer, options)
+        model = blueprint.model
         program = Program(loss_fn, model, options, PinnedRoute([x.layout for x in model.trained]))
         compiled = compiler.compile_for_gpu(_trace(program, args), gpu, model.mesh.size)
-    needs = footprint.measure(model, options, state, optimizers.recipe_of(optimizer) is not None)
-    result = _summarize(program, target, compiled, needs, footprint.nbytes(state))
+    result = _summarize(blueprint, program, target, compiled)
     if not quiet:
         print(result)
     return result
@@ -100,14 +103,10 @@ def _trace(program: Program, args: Any) -> Any:
 
 
 def _summarize(
-    program: Program,
-    gpu: gpus.Gpu,
-    compiled: compiler.Compiled,
-    needs: footprint.Footprint,
-    state_bytes: int,
+    blueprint: Blueprint, program: Program, gpu: gpus.Gpu, compiled: compiler.Compiled
 ) -> Plan:
-    model, options = program.model, program.options
-    devices = model.mesh.size
+    model, options, footprint = blueprint.model, blueprint.options, blueprint.footprint()
+    devices, weights = model.mesh.size, total_bytes(blueprint.weight_types)
 
     def on_each_device(leaves: list[Leaf]) -> int:
         types = map(program.device_type, leaves)
@@ -115,34 +114,35 @@ def _summarize(
 
     resident = on_each_device([leaf for leaf in model.arrays if not leaf.is_streamed])
     # While a leaf is gathered after its upload, the uploaded piece stands beside it.
-    largest = max(leaf.layout.size for leaf in model.trained) * options.compute_dtype.itemsize
-    uploading = resident + largest // devices if resident and devices > 1 else 0
+    uploading = resident + max(piece_bytes(blueprint.weight_types)) * bool(resident and devices > 1)
 
-    count = sum(leaf.layout.size for leaf in model.trained)
+    master = None if options.compute_dtype == np.float32 else model.master_types()
     trained = on_each_device(model.trained)
-    state = (
-        (4 * count * (options.compute_dtype != np.float32) + state_bytes) * trained // needs.weights
-    )
-    streamed = footprint.nbytes([leaf.type for leaf in model.frozen if leaf.is_streamed])
+    state = _trees.nbytes([master, blueprint.recipe.state_types]) * trained // max(weights, 1)
+    streamed = _trees.nbytes([leaf.type for leaf in model.frozen if leaf.is_streamed])
+    uploaded = 2 * (weights + streamed) if options.stream_params else weights // options.accumulate
+
+    pool_use = room.pool_use(blueprint, compiled.pinned_scratch_bytes)
     scratch = compiled.pinned_scratch_bytes * devices
+    overhead = (pool_use.slack + pool.BASELINE_BYTES) * devices
     return Plan(
         device_bytes=max(compiled.device_bytes, uploading),
-        host_bytes=needs.host + scratch,
-        pinned_bytes=needs.pinned + scratch,
+        host_bytes=footprint.host + scratch + overhead,
+        pinned_bytes=footprint.staged + scratch,
         hlo=compiled.hlo,
         gpu=gpu,
         devices=devices,
-        parameters=count,
+        parameters=sum(leaf.layout.size for leaf in model.trained),
         resident_weight_bytes=resident,
         bytes_down=compiled.pinned_result_bytes,
-        bytes_up=(
-            2 * (needs.weights + streamed)
-            if options.stream_params
-            else needs.weights // options.accumulate
-        )
-        // devices,
+        bytes_up=uploaded // devices,
         bytes_without_offload=(
             compiled.device_bytes - resident + on_each_device(model.arrays) + trained + state
         ),
         late_gradients=tuple(program.late),
+        pool_slack_bytes=pool_use.slack * devices,
+        pool_limit_gib=pool_use.better_limit_gib,
+        baseline_bytes=pool.BASELINE_BYTES * devices,
+        update_path="fused" if isinstance(blueprint.recipe, fusion.Fused) else "optax",
+        unfused_notice=blueprint.unfused_notice(),
     )

@@ -1,6 +1,5 @@
 """What a plan found, and what to do about it."""
 
-import math
 from dataclasses import dataclass
 
 from jaxoffload._machine import format_bytes
@@ -14,8 +13,10 @@ FRACTION_SETTING = "XLA_CLIENT_MEM_FRACTION"
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """What a Trainer would take. `print` gives a table of it, with advice."""
+
     device_bytes: int  # On each GPU.
-    host_bytes: int  # On all hosts together.
+    host_bytes: int  # On all hosts together, with the pool's slack and the baseline.
     pinned_bytes: int  # Part of `host_bytes`.
     hlo: str  # The scheduled step. Buffers in host memory carry S(5).
     gpu: Gpu
@@ -26,6 +27,11 @@ class Plan:
     bytes_up: int
     bytes_without_offload: int  # The same working memory, with all the state on the GPU.
     late_gradients: tuple[str, ...]  # Leaves whose gradient cannot leave layer by layer.
+    pool_slack_bytes: int = 0  # What XLA's pinned pools take beyond `pinned_bytes`.
+    pool_limit_gib: int | None = None  # A limit for them that is needed, or that saves memory.
+    baseline_bytes: int = 0  # What a process with CUDA takes by itself, once for each GPU.
+    update_path: str = "fused"
+    unfused_notice: str | None = None  # Why one of our optimizers is not fused, and the cost.
 
     @property
     def fits(self) -> bool:
@@ -39,6 +45,8 @@ class Plan:
             ("  without offload", self.bytes_without_offload, "modelled"),
             ("Host memory, in all", self.host_bytes, "counted"),
             ("  of which pinned", self.pinned_bytes, ""),
+            ("  slack of XLA's pinned pool", self.pool_slack_bytes, "modelled"),
+            ("  the process and CUDA", self.baseline_bytes, "modelled"),
             ("PCIe down, each GPU and step", self.bytes_down, "compiled"),
             ("PCIe up, each GPU and step", self.bytes_up, "counted"),
         ]
@@ -65,13 +73,13 @@ class Plan:
                 f"{format_bytes(self.device_bytes - weights)} of working memory."
             )
 
-        if self.pinned_bytes / self.devices > pool.DEFAULT_GIB << 30:
-            # The pool grows by powers of two.
-            limit = 2 ** math.ceil(math.log2(self.pinned_bytes / self.devices / 2**30))
+        if self.pool_limit_gib:
             advice.append(
-                f"JAX pins at most {pool.DEFAULT_GIB} GiB for each GPU by default: "
-                f"set {pool.SETTING}={limit}."
+                f"Set {pool.SETTING}={self.pool_limit_gib}, which fits XLA's pinned pool to the "
+                f"need. It now stops at {format_bytes(pool.limit())} for each GPU."
             )
+        if self.unfused_notice:
+            advice.append(f"Note that {self.unfused_notice}")
         if self.late_gradients:
             advice.append("These gradients are built up whole on the GPU before they can leave:")
             advice += [f"  params{name}" for name in self.late_gradients]

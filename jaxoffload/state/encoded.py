@@ -10,6 +10,8 @@ from jaxoffload.state.boxes import Box
 from jaxoffload.state.codecs import Codec, Plain
 from jaxoffload.state.tensor import Chunk, Reader, Tensor
 
+Total = Callable[[Callable[[], float]], float]  # Adds up a function's result over the processes.
+
 
 class Encoded:
     """The kernel works on `planes`. Everyone else reads `fields`, and writes through `fill`."""
@@ -28,8 +30,8 @@ class Encoded:
             return self.planes
         return [_Field(self, index) for index in range(len(self.codec.fields))]
 
-    def fill(self, readers: Sequence[Reader], total: Callable[[float], float]) -> None:
-        """Overwrites all the fields. `total` adds up a number over the processes."""
+    def fill(self, readers: Sequence[Reader], total: Total) -> None:
+        """Overwrites all the fields."""
 
         def read(box: Box) -> list[np.ndarray]:
             pairs = zip(readers, self.codec.fields, strict=True)
@@ -37,7 +39,7 @@ class Encoded:
 
         parts = self.planes[0].parts()
         if self.codec.has_bound:
-            self.bound = total(sum(self.codec.bound_of(read(part)) for part in parts))
+            self.bound = total(lambda: sum(self.codec.bound_of(read(part)) for part in parts))
         for part in parts:
             with self.borrow(self.planes[0].locate(part), write=True) as planes:
                 self.codec.encode(read(part), planes, self.bound)

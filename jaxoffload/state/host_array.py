@@ -1,7 +1,7 @@
 """A tensor that lies in RAM just as it reads."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Self
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxoffload.kernel._memory import private_zeros
-from jaxoffload.state.boxes import Box, Shape
+from jaxoffload.state.boxes import Shape
 from jaxoffload.state.layout import Layout
 from jaxoffload.state.tensor import Chunk, Tensor
 
@@ -36,11 +36,6 @@ class HostArray(Tensor):
 
     def borrow(self, chunk: Chunk, write: bool = False) -> AbstractContextManager[np.ndarray]:
         return contextlib.nullcontext(self.view(chunk))
-
-    def regions(self) -> Iterator[tuple[Box, np.ndarray]]:
-        for box in self.boxes():
-            with self.lease(box) as view:
-                yield box, view
 
 
 def pieces_of(arrays: Iterable[HostArray], slots: Sequence[int] | None = None) -> list[np.ndarray]:

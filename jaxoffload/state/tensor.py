@@ -61,16 +61,23 @@ class Tensor(abc.ABC):
 
     def boxes(self) -> list[Box]:
         """What this process holds."""
-        return list(self._chunks)
+        return list(self._regions)
 
     def parts(self) -> list[Box]:
         """The same, cut small enough to copy, and in the order of the leading axis."""
-        return sorted(part for box in self._chunks for part in boxes.split(box, PART_ELEMENTS))
+        return sorted(part for box in self._regions for part in boxes.split(box, PART_ELEMENTS))
+
+    def chunks(self, most: int) -> list[Chunk]:
+        """All the pieces, padding included, cut at multiples of `most`."""
+        size = math.prod(self.layout.piece_shape if self.layout else self.shape)
+        slots = range(len(self.layout.mesh.local_devices) if self.layout else 1)
+        starts = range(0, size, most)
+        return [Chunk(slot, start, min(start + most, size)) for start in starts for slot in slots]
 
     def locate(self, box: Box) -> Chunk:
-        if box in self._chunks:
-            return self._chunks[box]
-        for held, chunk in self._chunks.items():
+        if box in self._regions:
+            return self._regions[box]
+        for held, chunk in self._regions.items():
             if boxes.overlap(box, held) == box:
                 corner = [start - origin for (start, _), (origin, _) in zip(box, held, strict=True)]
                 begin = chunk.begin + int(np.ravel_multi_index(corner, boxes.extent(held)))
@@ -95,7 +102,7 @@ class Tensor(abc.ABC):
         return whole
 
     @functools.cached_property
-    def _chunks(self) -> dict[Box, Chunk]:
+    def _regions(self) -> dict[Box, Chunk]:
         if self.layout is None or not self.is_partitioned:
             return {boxes.whole(self.shape): Chunk(0, 0, math.prod(self.shape))}
         chunks = {}

@@ -1,0 +1,112 @@
+"""What a Trainer will be made of, decided from shapes alone. `plan` reads the same decisions."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxoffload import _trees, fusion
+from jaxoffload._machine import format_bytes
+from jaxoffload._types import Optimizer, PyTree
+from jaxoffload.engine import encodings
+from jaxoffload.engine.accumulator import Accumulator
+from jaxoffload.engine.jitted import JittedOptimizer
+from jaxoffload.model.leaves import Model
+from jaxoffload.model.options import Options
+from jaxoffload.state.stores import PlaneType, RamStore, Store, total_bytes
+
+
+class Footprint(NamedTuple):
+    """The bytes of a Trainer's own arrays, over all processes."""
+
+    host: int
+    disk: int
+    staged: int  # The part of `host` that the transport holds.
+
+
+class Blueprint:
+    """Lists every model-sized array, so that one list serves both to count and to allocate."""
+
+    def __init__(self, params: PyTree, optimizer: Optimizer, options: Options) -> None:
+        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+            raise TypeError(
+                f"optimizer must be an Optax transformation, like cpu_adam(1e-3), not {optimizer!r}"
+            )
+        self.optimizer, self.options = optimizer, options
+        self.model = Model(params, options)
+        self.recipe = fusion.analyze(optimizer, self.model.master_types())
+        if isinstance(self.recipe, fusion.Unfused) and options.state_dtype is not None:
+            raise ValueError(
+                "state_dtype needs one of jaxoffload's own optimizers, fused, but "
+                + self.recipe.reason
+            )
+        self.encodings, self.state_types = encodings.choose(self.recipe, self.model, options)
+        self.store: Store = RamStore()
+
+    @property
+    def copies(self) -> int:
+        """Of the weights and of the gradients. With a delay, device and host each have theirs."""
+        return 2 if self.options.delay else 1
+
+    @property
+    def weight_types(self) -> list[PlaneType]:
+        """One copy of the device's weights, or of their gradients."""
+        return [PlaneType(leaf.layout, self.options.compute_dtype) for leaf in self.model.trained]
+
+    @property
+    def frozen_types(self) -> list[PlaneType]:
+        leaves = self.model.frozen
+        return [PlaneType(leaf.layout, _trees.stored_type(leaf.type).dtype) for leaf in leaves]
+
+    @property
+    def staged_types(self) -> list[PlaneType]:
+        """What the transport holds at its peak, in the order of allocation."""
+        frozen = zip(self.model.frozen, self.frozen_types, strict=True)
+        streamed = [plane for leaf, plane in frozen if leaf.is_streamed]
+        weights = self.copies * self.weight_types
+        return weights + streamed + weights
+
+    @property
+    def stored_types(self) -> list[PlaneType]:
+        """What the store holds: the planes of all the master weights, then of the moments."""
+        leaves = list(zip(self.model.trained, self.encodings, strict=True))
+        dtypes = [(leaf, own.stored_master_planes) for leaf, own in leaves]
+        dtypes += [(leaf, codec.planes) for leaf, own in leaves for _, codec in own.moments]
+        return [PlaneType(leaf.layout, dtype) for leaf, planes in dtypes for dtype in planes]
+
+    def footprint(self) -> Footprint:
+        model, options = self.model, self.options
+        stored = self.store.size(total_bytes(self.stored_types))
+        staged = total_bytes(self.staged_types)
+        moments = {i for own in self.encodings for indices, _ in own.moments for i in indices}
+        others = [x for i, x in enumerate(jax.tree.leaves(self.state_types)) if i not in moments]
+        host = (
+            stored.ram
+            + staged
+            + total_bytes(Accumulator.plane_types(model, options))
+            + _trees.nbytes([others, [leaf.type for leaf in model.frozen if not leaf.is_streamed]])
+            + self._unfused_bytes()
+        )
+        return Footprint(host, stored.disk, staged)
+
+    def unfused_notice(self) -> str | None:
+        """Says that one of our optimizers misses the kernel's fused pass, why, and at what cost."""
+        if isinstance(self.recipe, fusion.Fused) or not self.recipe.is_ours:
+            return None
+        return (
+            f"this optimizer is not fused, because {self.recipe.reason}. It runs jitted on the CPU "
+            f"device, several times slower and in {format_bytes(self._unfused_bytes())} more of "
+            "host memory."
+        )
+
+    def _unfused_bytes(self) -> int:
+        if isinstance(self.recipe, fusion.Fused):
+            return 0
+        return JittedOptimizer.scratch_bytes(self.model, self.options, self.state_types)
+
+
+def piece_bytes(types: Sequence[PlaneType]) -> list[int]:
+    """The size of one device's piece of each plane."""
+    return [math.prod(layout.piece_shape) * np.dtype(dtype).itemsize for layout, dtype in types]

@@ -1,0 +1,55 @@
+"""Chooses the codecs of each trained leaf. This is the one place that interprets `state_dtype`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoffload import _trees, fusion
+from jaxoffload._types import PyTree
+from jaxoffload.model.leaves import Model
+from jaxoffload.model.options import Options
+from jaxoffload.state.codecs import Codec, Plain
+
+KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+class Encoding(NamedTuple):
+    """The codec of a leaf's master weights, and those of its moments with their state leaves."""
+
+    master: Codec = Plain(np.float32)
+    moments: Sequence[tuple[Sequence[int], Codec]] = ()
+    shares_weights: bool = False  # The master's first plane is the buffer that goes to the device.
+
+    @property
+    def stored_master_planes(self) -> Sequence[np.dtype]:
+        return self.master.planes[self.shares_weights :]
+
+
+def choose(
+    recipe: fusion.Fused | fusion.Unfused, model: Model, options: Options
+) -> tuple[list[Encoding], PyTree]:
+    """Each trained leaf's encoding, and the types with which the optimizer's state then reads."""
+    if isinstance(recipe, fusion.Unfused):
+        return [Encoding()] * len(model.trained), recipe.state_types
+    names = list(_trees.by_name(recipe.state_types))
+    types, tree = jax.tree.flatten(recipe.state_types)
+
+    def plain(index: int) -> Codec:
+        dtype = types[index].dtype if options.state_dtype is None else options.state_dtype
+        if dtype not in KERNEL_DTYPES:
+            raise ValueError(f"the kernel cannot keep opt_state{names[index]} in {dtype}")
+        return Plain(dtype, is_stochastic=options.state_dtype == jnp.bfloat16)
+
+    def encoding(leaf: fusion.FusedLeaf | None) -> Encoding:
+        if leaf is None:
+            return Encoding()
+        return Encoding(moments=[([index], plain(index)) for index in leaf.moments])
+
+    encodings = list(map(encoding, recipe.leaves))
+    for indices, codec in (moment for own in encodings for moment in own.moments):
+        for index, dtype in zip(indices, codec.fields, strict=True):
+            types[index] = jax.ShapeDtypeStruct(types[index].shape, dtype)
+    return encodings, tree.unflatten(types)

@@ -1,0 +1,112 @@
+"""All that outlasts a step: the master weights, the frozen leaves and the optimizer's state."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+from jaxoffload import _trees, fusion
+from jaxoffload._cluster import Cluster
+from jaxoffload._types import PyTree
+from jaxoffload.device.route import Staged
+from jaxoffload.engine import weights
+from jaxoffload.engine.blueprint import Blueprint
+from jaxoffload.engine.cores import CorePool
+from jaxoffload.engine.fused import FusedOptimizer
+from jaxoffload.engine.jitted import JittedOptimizer
+from jaxoffload.engine.optimizer import HostOptimizer, StateGroup
+from jaxoffload.state.collect import collect
+from jaxoffload.state.encoded import Encoded
+from jaxoffload.state.host_array import HostArray
+from jaxoffload.state.reading import reader
+from jaxoffload.state.tensor import Reader, Tensor
+
+
+class HostState:
+    """The pipeline owns it, and lends it to the main thread only while no update is pending."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        buffers: list[Staged],
+        frozen: list[Staged],
+        cores: CorePool,
+        cluster: Cluster,
+    ) -> None:
+        """Allocates, without touching the memory. `buffers` go to the device."""
+        self.model, self.types, self.store = blueprint.model, blueprint.state_types, blueprint.store
+        self._frozen, self._cores, self._cluster = [x.host for x in frozen], cores, cluster
+        planes = iter(self.store.allocate(blueprint.stored_types))
+        take = lambda dtypes: list(itertools.islice(planes, len(dtypes)))
+        self.master = [
+            Encoded(own.master, [staged.host] * own.shares_weights + take(own.stored_master_planes))
+            for own, staged in zip(blueprint.encodings, buffers, strict=True)
+        ]
+        self._moments = [
+            [StateGroup(indices, Encoded(c, take(c.planes))) for indices, c in own.moments]
+            for own in blueprint.encodings
+        ]
+
+        self.optimizer: HostOptimizer
+        if isinstance(recipe := blueprint.recipe, fusion.Fused):
+            self.optimizer = FusedOptimizer(
+                recipe, self.model, self.master, self._moments, self.store, cores
+            )
+        else:
+            master = [cast(HostArray, leaf.planes[0]) for leaf in self.master]
+            self.optimizer = JittedOptimizer(blueprint.optimizer, self.types, self.model, master)
+
+    def initialize(self, params: Sequence[Any], opt_state: Sequence[Any] | None) -> None:
+        """The weights come first, so that a lazy leaf has the room that the moments take later."""
+        self._cores.touch(plane for leaf in self.master for plane in leaf.planes)
+        self.set_params(params)
+        groups = itertools.chain(*self._moments)
+        self._cores.touch(plane for group in groups for plane in group.encoded.planes)
+        if opt_state is None:
+            self.optimizer.initialize()
+            return
+        for indices, encoded in self.optimizer.groups:
+            self.fill(encoded, [reader(opt_state[index]) for index in indices])
+
+    @property
+    def params(self) -> list[Tensor]:
+        """In the order of `model.arrays`."""
+        return [leaf.fields[0] for leaf in self.master] + [*self._frozen]
+
+    def read_params(self) -> PyTree:
+        types = (leaf.type for leaf in self.model.arrays)
+        return self.model.tree(map(_trees.from_numpy, map(collect, self.params), types))
+
+    def read_opt_state(self) -> PyTree:
+        types, tree = jax.tree.flatten(self.types)
+        return tree.unflatten(map(_trees.from_numpy, map(collect, self.optimizer.state), types))
+
+    def set_params(self, values: Sequence[Any]) -> None:
+        for tensor, value in zip(self.params, values, strict=True):
+            tensor.fill(reader(value))
+
+    def find_hyperparams(self, values: Mapping[str, Any]) -> list[tuple[Tensor, np.ndarray]]:
+        """Checks the values, and pairs each with every leaf of the state that it belongs in."""
+        state, changes = self.optimizer.state, []
+        for name, indices in fusion.find_hyperparams(self.types, list(values)).items():
+            value = np.asarray(values[name])
+            for leaf in (state[index] for index in indices):
+                is_float = jax.dtypes.issubdtype(value.dtype, np.floating)
+                if not (is_float or value.dtype.kind in "iub") or value.shape != leaf.shape:
+                    kind = f"an array of shape {leaf.shape}" if leaf.shape else "a number"
+                    raise TypeError(f"{name} must be {kind}, not {values[name]!r}")
+                if np.isnan(value).any():
+                    raise ValueError(f"{name} must not be NaN")
+                if leaf.dtype.kind in "iub" and (value.astype(leaf.dtype) != value).any():
+                    raise ValueError(f"{name} is kept as {leaf.dtype}, which cannot hold {value}")
+                changes.append((leaf, value))
+        return changes
+
+    def fill(self, encoded: Encoded, readers: Sequence[Reader]) -> None:
+        together = self._cluster.together
+        together(lambda: encoded.fill(readers, total=lambda share: sum(together(share))))
+
+    def publish(self, buffers: list[Staged]) -> weights.Snapshot:
+        return weights.publish(self.master, self.store, buffers)

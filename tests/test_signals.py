@@ -1,0 +1,156 @@
+"""A step happens whole or not at all, wherever a signal falls. Forks do no harm either."""
+
+import itertools
+import signal
+import sys
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxoffload
+from jaxoffload import Delay, _native
+from jaxoffload.engine import worker
+from problems import batches, state_of, train, trainer
+from support import PACKAGE, assert_same_bits, run_code
+
+DATA = np.float32([100, -30, 7, 1, -2, 5])
+
+
+@pytest.fixture
+def handle():
+    """Sets the handler of SIGUSR1 for one test."""
+    inherited = signal.getsignal(signal.SIGUSR1)
+    yield lambda handler: signal.signal(signal.SIGUSR1, handler)
+    signal.signal(signal.SIGUSR1, inherited)
+
+
+def small(loss=lambda w, x: jnp.sum((w - x) ** 2), **options):
+    return trainer(jaxoffload.cpu_adam(0.1), loss, np.zeros(2, np.float32), **options)
+
+
+def signal_at(point, action):
+    """Raises SIGUSR1 at the given one of the calls that our code makes. Returns whether it did."""
+    calls = itertools.count()
+
+    def hook(frame, event, _):
+        is_ours = frame.f_code.co_filename.startswith(str(PACKAGE))
+        if is_ours and event in ("call", "c_return") and next(calls) == point:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    sys.setprofile(hook)
+    try:
+        action()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return next(calls) > point
+
+
+@pytest.mark.parametrize("delay", [None, Delay(0)])
+@pytest.mark.parametrize("interrupted", [0, 1])
+def test_an_interrupt_at_any_call_leaves_a_run_that_goes_on_exactly(delay, interrupted, handle):
+    handle(signal.default_int_handler)
+    ours, twin = (train(small(accumulate=2, delay=delay), DATA) for _ in range(2))
+    for point in itertools.count():
+        first = ours.steps
+        train(ours, DATA[:interrupted])
+        fell_inside = signal_at(point, lambda: ours.step(DATA[interrupted]))
+        train(ours, DATA[ours.steps - first : 2])
+        assert_same_bits(state_of(ours), state_of(train(twin, DATA[:2])))
+        if not fell_inside:
+            break
+    assert point > 30
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "delay": Delay(0)}], ids=str)
+def test_a_save_from_a_handler_is_exact(options, handle, tmp_path):
+    ours, resumed = train(small(**options), DATA[:3]), small(**options)
+    start, want = ours.save(tmp_path / "start"), state_of(train(ours, DATA[3:]))
+    handle(lambda *_: ours.save(tmp_path / "preempted"))
+    steps = set()
+    for point in itertools.count(8, 11):
+        ours.restore(start)
+        if not signal_at(point, lambda: ours.step(DATA[3])):
+            break
+        resumed.restore(tmp_path / "preempted")
+        steps.add(resumed.steps)
+        for run in (ours, resumed):
+            assert_same_bits(state_of(train(run, DATA[run.steps :])), want)
+    assert steps == {3, 4}
+
+
+def test_a_handler_can_save_while_the_loss_is_traced(handle, tmp_path):
+    extra = {"key": jax.random.key(1)}
+    handle(lambda *_: ours.save(tmp_path, extra=extra))
+    (ours := small(lambda w: signal.raise_signal(signal.SIGUSR1) or w.sum())).step()
+    assert ours.restore(tmp_path, extra=extra) == extra and ours.steps == 0
+
+
+def test_a_handler_cannot_change_the_state_under_a_step(handle):
+    handle(lambda *_: ours.set_params(np.ones(2, np.float32)))
+    ours = small(lambda w: signal.raise_signal(signal.SIGUSR1) or w.sum())
+    with pytest.raises(RuntimeError, match="set_params was called while step is under way"):
+        ours.step()
+    assert not ours.params.any()
+
+
+def test_an_interrupt_neither_waits_for_an_update_nor_tears_it(monkeypatch, handle):
+    handle(signal.default_int_handler)
+    ours, update, interrupted = trainer(), _native.update, threading.Event()
+
+    def interrupt_and_update(*args, **kwargs):
+        time.sleep(0.05)  # For the main thread to start waiting.
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        assert interrupted.wait(60)
+        update(*args, **kwargs)
+
+    data = batches(3)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_native, "update", interrupt_and_update)
+        ours.step(data[0])
+    interrupted.set()
+    assert_same_bits(state_of(train(ours, data[1:])), state_of(train(trainer(), data)))
+
+
+def test_a_job_on_the_main_thread_ends_before_a_handler_runs(handle):
+    handle(signal.default_int_handler)
+    inline = worker.Worker("before", inline=True)
+    with pytest.raises(KeyboardInterrupt):
+        inline.commit("during", lambda _: signal.raise_signal(signal.SIGUSR1) or "after")
+    assert inline.progress == "after"
+
+
+@pytest.mark.slow
+def test_a_forked_data_loader_does_not_copy_the_host_state():
+    code = r"""
+        import os, re, signal, numpy as np, jaxoffload
+
+        def resident(*pids):
+            tables = (open(f"/proc/{pid}/smaps_rollup").read() for pid in pids)
+            return 1024 * sum(int(re.search(r"Pss:\s+(\d+)", table)[1]) for table in tables)
+
+        count, loss = 24 << 20, lambda w: (w[:8].astype("float32") ** 2).sum()
+        trainer = jaxoffload.Trainer(loss, np.ones(count, "float32"), jaxoffload.cpu_adam())
+        [trainer.step() for _ in range(2)]
+        before, (listen, tell) = resident(os.getpid()), os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                trainer.params
+            except RuntimeError as error:
+                print(error, flush=True)
+            os.write(tell, b".")
+            signal.pause()
+        os.read(listen, 1)
+        [trainer.step() for _ in range(2)]
+        print((resident(os.getpid(), child) - before) / count)
+        os.kill(child, signal.SIGKILL)
+    """
+    refusal, copied = run_code(code, JAX_PLATFORMS="cpu").stdout.splitlines()
+    assert "forked process cannot use" in refusal
+    assert float(copied) < 8  # Bytes a parameter. XLA's own buffers are up to 6.
