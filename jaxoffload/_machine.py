@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -64,6 +65,24 @@ def memory_limit() -> tuple[int, str]:
                 left = int(limit) - sum(usage.get(counter, 0) for counter in counters)
                 limits.append((max(left, 0), f"the memory limit of cgroup {group} ({file})"))
     return min(limits)
+
+
+def local_path(path: str | os.PathLike[str], what: str) -> Path:
+    """`Path` makes one slash of a URL's two, so both spellings are refused."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{what} must be a path, not {path!r}")
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", os.fspath(path)):
+        raise ValueError(f"{what} must be on a local or mounted file system, not {path}")
+    return Path(path).expanduser().absolute()
+
+
+def file_system(path: Path) -> str | None:
+    """The type of the file system that `path` is on, such as "ext4"."""
+    device = path.stat().st_dev
+    for mount in map(str.split, _read(ROOT / "proc/self/mountinfo").splitlines()):
+        if mount[2] == f"{os.major(device)}:{os.minor(device)}":
+            return mount[mount.index("-") + 1]
+    return None
 
 
 def resident_bytes() -> int:

@@ -2,9 +2,12 @@
 
 import importlib.metadata
 import platform
+import shutil
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +19,7 @@ from jaxoffload._machine import format_bytes
 from jaxoffload.device import pool
 from jaxoffload.ffi import routes
 from jaxoffload.planner import compiler
+from jaxoffload.state.block_file import BlockFile, aligned_bytes
 from jaxoffload.trainer import Trainer
 from jaxoffload.transform import cpu_adam
 from jaxoffload.transform.placement import default_device, offloads
@@ -24,7 +28,7 @@ PACKAGES = ("jaxoffload", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", 
 ELEMENTS = 1 << 25  # Well beyond the caches.
 
 
-def examine() -> bool:
+def examine(state_dir: Path | None = None) -> bool:
     """Prints a line for each finding, and returns whether all went well."""
     findings: dict[str, Callable[[], str]] = {
         "Versions": _versions,
@@ -39,15 +43,20 @@ def examine() -> bool:
         "Route of plan": lambda: compiler.missing() or "the XLA:GPU compiler",
         "Self-test, cpu_adam": lambda: _matches_optax(_drop_in_step()),
         "Self-test, pinned": lambda: _matches_optax(_trainer("pinned").params),
+        "Self-test, int8": lambda: _matches_optax(_trainer("pinned", state_dtype="int8").params),
         "Self-test, callback": lambda: _matches_optax(_trainer("callback").params),
     }
+    if state_dir is not None:
+        on_disk = lambda: _trainer("pinned", state_dir=state_dir).params
+        findings["Disk"] = lambda: _disk(state_dir)
+        findings["Self-test, state_dir"] = lambda: _matches_optax(on_disk())
     is_well = True
     for name, find in findings.items():
         try:
             finding = find()
         except Exception as error:  # One failure must not hide the other findings.
             finding, is_well = f"FAILED: {type(error).__name__}: {error}", False
-        print(f"{name:<21}{finding}", flush=True)
+        print(f"{name:<22}{finding}", flush=True)
     return is_well
 
 
@@ -87,6 +96,16 @@ def _host_bandwidth() -> str:
     grads.fill(1)
     step = lambda: kernel.adam_step(params, grads, mu, nu, step=1, learning_rate=1e-3)
     return f"{_rate(7 * params.nbytes, step)} through the Adam kernel"  # Four reads, three writes.
+
+
+def _disk(directory: Path) -> str:
+    file, blocks = BlockFile(directory), aligned_bytes(2 * ELEMENTS)
+    free = shutil.disk_usage(directory).free
+    file.reserve(blocks.size)
+    written, read = (_rate(blocks.size, partial(io, blocks, 0)) for io in (file.write, file.read))
+    file.close()
+    kind = _machine.file_system(directory)
+    return f"{format_bytes(free)} free on {kind}; reads {read}, writes {written}"
 
 
 def _link_bandwidth() -> str:
@@ -130,10 +149,11 @@ def _drop_in_step() -> Any:
     return _step_with(cpu_adam(0.1, eps=1.0))
 
 
-def _trainer(transfer: str) -> Trainer:
+def _trainer(transfer: str, **options: Any) -> Trainer:
     # With a large eps, the first step depends on the gradient's size and not only on its sign.
     optimizer = cpu_adam(0.1, eps=1.0)
-    with Trainer(_loss, WEIGHTS, optimizer, compute_dtype="float32", transfer=transfer) as trainer:
+    options |= {"compute_dtype": "float32", "transfer": transfer}
+    with Trainer(_loss, WEIGHTS, optimizer, **options) as trainer:
         trainer.step()
     return trainer
 

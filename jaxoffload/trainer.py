@@ -85,10 +85,13 @@ class Trainer:
         opt_state: An Optax state to continue from.
         transfer: "pinned", or the slower "callback", which needs no pinned memory.
         stream_params: Keeps the weights on the host too, and fetches each layer as it is needed.
-        state_dtype: bfloat16 halves the moments. None follows the optimizer.
+        state_dtype: bfloat16 halves the moments. int8 packs both into two bytes and, with bfloat16
+            compute, the master weights into one more than the device's. None follows the optimizer.
         mesh: Its axis "data" splits the batch. The host state is split over all its devices.
         param_specs: How the weights are split on the devices: PartitionSpecs in a tree like
             `params`, or a prefix of it. By default, as Flax's metadata or their placement says.
+        state_dir: Keeps the master weights and the moments on the disk of this directory, in a
+            file without a name. Every update reads and writes all of them.
     """
 
     def __init__(
@@ -109,6 +112,7 @@ class Trainer:
         state_dtype: DTypeLike | None = None,
         mesh: jax.sharding.Mesh | None = None,
         param_specs: PyTree = None,
+        state_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         options = Options(
             has_aux=has_aux,
@@ -122,6 +126,7 @@ class Trainer:
             state_dtype=state_dtype,
             mesh=mesh,
             param_specs=param_specs,
+            state_dir=state_dir,
         )
         with jax.set_mesh(None):
             self._pipeline = assembly.assemble(loss_fn, params, optimizer, opt_state, options)
@@ -240,7 +245,11 @@ class Trainer:
 
     @_guarded
     def close(self) -> None:
-        """Ends the pending update and frees the device. `params` and `opt_state` stay readable."""
+        """Ends the pending update and frees the device. `params` and `opt_state` stay readable.
+
+        With `state_dir` it frees the disk too. Then `params` moves to RAM if the host has room to
+        read it, and `opt_state` only if the state is under 256 MiB.
+        """
         was_closed, self._is_closed = self._is_closed, True
         self._pipeline.close()
         if (left := self._pipeline.progress.window.micro_batches) and not was_closed:

@@ -58,7 +58,7 @@ def assemble(
     state.initialize(values, moments)
     program = Program(loss_fn, model, options, route)
     accumulator = Accumulator(model, options, cores)
-    return Pipeline(program, state, accumulator, buffers, frozen, cluster)
+    return Pipeline(program, state, accumulator, buffers, frozen, cluster, blueprint.wear_notice())
 
 
 def _match_state(opt_state: PyTree, blueprint: Blueprint) -> list[Any]:

@@ -15,7 +15,10 @@ from jaxoffload.engine.accumulator import Accumulator
 from jaxoffload.engine.jitted import JittedOptimizer
 from jaxoffload.model.leaves import Model
 from jaxoffload.model.options import Options
+from jaxoffload.state.disk import DiskStore
 from jaxoffload.state.stores import PlaneType, RamStore, Store, total_bytes
+
+RATED_TERABYTES = 600  # A usual warranty for a consumer drive of 1 TB.
 
 
 class Footprint(NamedTuple):
@@ -37,13 +40,14 @@ class Blueprint:
         self.optimizer, self.options = optimizer, options
         self.model = Model(params, options)
         self.recipe = fusion.analyze(optimizer, self.model.master_types())
-        if isinstance(self.recipe, fusion.Unfused) and options.state_dtype is not None:
-            raise ValueError(
-                "state_dtype needs one of jaxoffload's own optimizers, fused, but "
-                + self.recipe.reason
-            )
+        for name in ("state_dtype", "state_dir"):
+            if isinstance(self.recipe, fusion.Unfused) and getattr(options, name) is not None:
+                raise ValueError(
+                    f"{name} needs one of jaxoffload's own optimizers, fused, but "
+                    f"{self.recipe.reason}"
+                )
         self.encodings, self.state_types = encodings.choose(self.recipe, self.model, options)
-        self.store: Store = RamStore()
+        self.store: Store = DiskStore(options.state_dir) if options.state_dir else RamStore()
 
     @property
     def copies(self) -> int:
@@ -99,6 +103,21 @@ class Blueprint:
             f"this optimizer is not fused, because {self.recipe.reason}. It runs jitted on the CPU "
             f"device, several times slower and in {format_bytes(self._unfused_bytes())} more of "
             "host memory."
+        )
+
+    def written_bytes(self) -> int:
+        """What one update writes to the disk: the stored planes of the leaves that move."""
+        leaves = zip(self.model.trained, self.encodings, strict=True)
+        still = sum(4 * leaf.layout.size for leaf, own in leaves if not own.moments)
+        return self.store.size(total_bytes(self.stored_types) - still).disk
+
+    def wear_notice(self) -> str | None:
+        if not (written := self.written_bytes()):
+            return None
+        return (
+            f"each update writes {written} bytes ({format_bytes(written)}) to state_dir. A drive "
+            f"rated for {RATED_TERABYTES} TB written lasts {RATED_TERABYTES * 10**12 // written:,} "
+            "such updates."
         )
 
     def _unfused_bytes(self) -> int:

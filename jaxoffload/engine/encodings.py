@@ -12,6 +12,7 @@ from jaxoffload._types import PyTree
 from jaxoffload.model.leaves import Model
 from jaxoffload.model.options import Options
 from jaxoffload.state.codecs import Codec, Plain
+from jaxoffload.state.packed import PackedMaster, PackedMoments
 
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -45,7 +46,9 @@ def choose(
 
     def encoding(leaf: fusion.FusedLeaf | None) -> Encoding:
         if leaf is None:
-            return Encoding()
+            return Encoding()  # It never moves, so it stays exactly as given.
+        if options.state_dtype == jnp.int8:
+            return _packed(leaf, options)
         return Encoding(moments=[([index], plain(index)) for index in leaf.moments])
 
     encodings = list(map(encoding, recipe.leaves))
@@ -53,3 +56,13 @@ def choose(
         for index, dtype in zip(indices, codec.fields, strict=True):
             types[index] = jax.ShapeDtypeStruct(types[index].shape, dtype)
     return encodings, tree.unflatten(types)
+
+
+def _packed(leaf: fusion.FusedLeaf, options: Options) -> Encoding:
+    """Two bytes for the moments, whether they are two or one."""
+    lone = Plain(np.float32, jnp.bfloat16, is_stochastic=True)
+    moments = [(leaf.moments, PackedMoments() if len(leaf.moments) == 2 else lone)]
+    if options.compute_dtype != jnp.bfloat16:
+        return Encoding(moments=moments)
+    # With a delay, the device's weights are older than the master's and hold a forecast.
+    return Encoding(PackedMaster(), moments, shares_weights=options.delay is None)

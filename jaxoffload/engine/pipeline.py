@@ -12,6 +12,7 @@ A step changes nothing until its one `commit`, so an interrupt before that loses
 
 import contextlib
 import functools
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -33,6 +34,8 @@ from jaxoffload.engine.results import Phase, StepResult, timed
 from jaxoffload.engine.weights import DeviceWeights, Snapshot
 from jaxoffload.engine.worker import Worker
 
+log = logging.getLogger("jaxoffload")
+
 
 class Pipeline:
     """Its methods are for the main thread, but for the two jobs that it gives the worker."""
@@ -45,7 +48,9 @@ class Pipeline:
         buffers: list[list[Staged]],
         frozen: list[Staged],
         cluster: Cluster,
+        notice: str | None,
     ) -> None:
+        self._notices = [notice] if notice else []  # For the first step's log.
         self.program, self.options, self.cluster = program, program.options, cluster
         self.state, self.accumulator, self.buffers = state, accumulator, buffers
         self._gate = Gate(state.model, self.options.clip_norm, cluster)
@@ -68,6 +73,8 @@ class Pipeline:
         self._worker.catch_up()
         self._require_whole()
         self._evaluated = None
+        if self._notices:
+            log.info("jaxoffload: %s", self._notices.pop())
         with timed("transfer", phases):
             weights, scale = self._device.of(self.progress.visible), self.progress.window_scale
         with timed("device", phases):
@@ -164,6 +171,7 @@ class Pipeline:
         self.buffers, self.accumulator.sums, self._evaluated = [], [], None
         self._device.forget()
         self._worker.stop()
+        self.state.close(is_whole=self._damage is None)
 
     def _require_whole(self) -> None:
         if self._damage:

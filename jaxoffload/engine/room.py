@@ -53,7 +53,7 @@ def require(blueprint: Blueprint, processes_here: int, processes: int) -> None:
     if needed > available:
         raise MemoryError(
             f"this model needs {needed} bytes ({format_bytes(needed)}) of host memory, but "
-            f"{source} leaves {format_bytes(available)}. state_dtype=jnp.bfloat16, delay=None and "
-            "accumulate=1 each save up to 4 bytes a parameter, and frozen leaves take no state."
+            f"{source} leaves {format_bytes(available)}. state_dtype=jnp.int8 saves up to 9 bytes "
+            "a parameter, state_dir up to 12, and delay=None and accumulate=1 about 4 each."
             + advice
         )

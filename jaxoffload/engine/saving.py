@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from jaxoffload import _trees, checkpoint
+from jaxoffload import checkpoint
 from jaxoffload._types import PyTree
 from jaxoffload.checkpoint import CheckpointError, schema
+from jaxoffload.engine import stored_state
 from jaxoffload.engine.host_state import HostState
 from jaxoffload.engine.loss_scale import LossScale
 from jaxoffload.engine.pipeline import Pipeline
@@ -21,17 +22,19 @@ Named = dict[str, Tensor]
 
 
 def save(pipeline: Pipeline, directory: str | os.PathLike[str], keep: int, extra: PyTree) -> str:
-    state, progress = pipeline.settle(), pipeline.progress
-    run = _describe(progress, pipeline.options)
-    arrays = _lasting(state) | _passing(pipeline, progress, run["flight"] is not None)
-    return str(checkpoint.save(directory, arrays, dict(run), keep, pipeline.cluster, extra=extra))
+    state, progress, options = pipeline.settle(), pipeline.progress, pipeline.options
+    run = _describe(progress, options)
+    moments, run["packed"] = stored_state.to_store(state)
+    arrays = _params(state) | moments | _passing(pipeline, progress, run["flight"] is not None)
+    how = {"extra": extra, "uncached": options.state_dir is not None}
+    return str(checkpoint.save(directory, arrays, dict(run), keep, pipeline.cluster, **how))
 
 
 def restore(pipeline: Pipeline, directory: str | os.PathLike[str], extra: PyTree) -> PyTree:
     """Checks the checkpoint through and through before anything changes."""
     state = pipeline.settle(may_be_damaged=True)
     options, cluster = pipeline.options, pipeline.cluster
-    stored = checkpoint.open_newest(directory, cluster)
+    stored = checkpoint.open_newest(directory, cluster, uncached=options.state_dir is not None)
     run = cast(schema.Run, stored.metadata)
     if stored.version == 1:
         run = schema.from_format_1(stored.metadata, len(state.master))
@@ -42,13 +45,22 @@ def restore(pipeline: Pipeline, directory: str | os.PathLike[str], extra: PyTree
         )
 
     progress, resumes_flight = _progress(run, pipeline), _resumes_flight(run, options)
-    arrays = _lasting(state) | _passing(pipeline, progress, resumes_flight)
-    stored.require_match(arrays, complete=("params", "opt_state"), convertible=("opt_state",))
+    arrays = _params(state) | _passing(pipeline, progress, resumes_flight)
+    moments = stored_state.Loader(state, stored, run["packed"])
+    stored.require_match(
+        arrays | moments.expected,
+        complete=("params", "opt_state"),
+        convertible=("opt_state",),
+        stored=moments.stored_types,
+    )
     restored = stored.extra(extra)
-    cluster.together(lambda: stored.verify({name: x.boxes() for name, x in arrays.items()}))
+    arrays |= moments.unchanged
+    wanted = {name: array.boxes() for name, array in arrays.items()} | moments.converted_boxes()
+    cluster.together(lambda: stored.verify(wanted))
 
     with pipeline.overwriting():
         cluster.together(lambda: stored.load(arrays))
+        moments.finish()
         if not resumes_flight:
             shown = pipeline.publish()
             progress = replace(progress, visible=shown, latest=shown)
@@ -56,10 +68,8 @@ def restore(pipeline: Pipeline, directory: str | os.PathLike[str], extra: PyTree
     return restored
 
 
-def _lasting(state: HostState) -> Named:
-    names = (f"opt_state{name}" for name in _trees.by_name(state.types))
-    opt_state = dict(zip(names, state.optimizer.state, strict=True))
-    return _named("params", state.model.arrays, state.params) | opt_state
+def _params(state: HostState) -> Named:
+    return _named("params", state.model.arrays, state.params)
 
 
 def _passing(pipeline: Pipeline, progress: Progress, in_flight: bool) -> Named:

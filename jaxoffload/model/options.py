@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoffload import _machine
 from jaxoffload._types import PyTree
 
 
@@ -54,11 +55,14 @@ class Options:
     state_dtype: Any = None
     mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh | None = None
     param_specs: PyTree = None
+    state_dir: Any = None
 
     def __post_init__(self) -> None:
         self.compute_dtype = _dtype("compute_dtype", self.compute_dtype, "float16")
         if self.state_dtype is not None:
-            self.state_dtype = _dtype("state_dtype", self.state_dtype)
+            self.state_dtype = _dtype("state_dtype", self.state_dtype, "int8")
+        if self.state_dir is not None:
+            self.state_dir = _machine.local_path(self.state_dir, "state_dir")
         if self.clip_norm is not None:
             if isinstance(self.clip_norm, str | bool) or not self.clip_norm > 0:
                 raise ValueError(f"clip_norm must be positive or None, not {self.clip_norm!r}")

@@ -144,5 +144,7 @@ def _summarize(
         pool_limit_gib=pool_use.better_limit_gib,
         baseline_bytes=pool.BASELINE_BYTES * devices,
         update_path="fused" if isinstance(blueprint.recipe, fusion.Fused) else "optax",
-        unfused_notice=blueprint.unfused_notice(),
+        disk_bytes=footprint.disk,
+        disk_written_bytes=blueprint.written_bytes(),
+        notices=tuple(filter(None, [blueprint.unfused_notice(), blueprint.wear_notice()])),
     )

@@ -31,7 +31,9 @@ class Plan:
     pool_limit_gib: int | None = None  # A limit for them that is needed, or that saves memory.
     baseline_bytes: int = 0  # What a process with CUDA takes by itself, once for each GPU.
     update_path: str = "fused"
-    unfused_notice: str | None = None  # Why one of our optimizers is not fused, and the cost.
+    disk_bytes: int = 0  # In `state_dir`, on all hosts together.
+    disk_written_bytes: int = 0  # By each update.
+    notices: tuple[str, ...] = ()  # Costs that are easy to miss.
 
     @property
     def fits(self) -> bool:
@@ -50,6 +52,9 @@ class Plan:
             ("PCIe down, each GPU and step", self.bytes_down, "compiled"),
             ("PCIe up, each GPU and step", self.bytes_up, "counted"),
         ]
+        if self.disk_bytes:
+            rows.append(("Disk, in all", self.disk_bytes, "counted"))
+            rows.append(("  written by each update", self.disk_written_bytes, "counted"))
         title = f"{self.parameters:,} trained parameters on {self.devices} x {self.gpu.name}"
         table = [f"{name:<30}{format_bytes(size):>14}  {how}".rstrip() for name, size, how in rows]
         return "\n".join([f"{title} ({self.gpu.memory_gib:g} GiB)", *table, "", *self._advice()])
@@ -78,8 +83,7 @@ class Plan:
                 f"Set {pool.SETTING}={self.pool_limit_gib}, which fits XLA's pinned pool to the "
                 f"need. It now stops at {format_bytes(pool.limit())} for each GPU."
             )
-        if self.unfused_notice:
-            advice.append(f"Note that {self.unfused_notice}")
+        advice += [f"Note that {notice}" for notice in self.notices]
         if self.late_gradients:
             advice.append("These gradients are built up whole on the GPU before they can leave:")
             advice += [f"  params{name}" for name in self.late_gradients]

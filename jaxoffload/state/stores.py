@@ -94,8 +94,8 @@ class Store(abc.ABC):
         if group:
             yield group
 
-    def close(self, room: int) -> None:  # noqa: B027
-        """Gives back all but RAM. The first planes stay readable, as far as `room` bytes go."""
+    def close(self, wanted: Sequence[Tensor]) -> None:  # noqa: B027
+        """Gives back all but RAM. The `wanted` planes stay readable if the host has the room."""
 
 
 class RamStore(Store):
