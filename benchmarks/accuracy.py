@@ -23,6 +23,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "the paper's delay": {"delay": jaxoffload.Delay(lookahead=False)},
     "Delay()": {"delay": jaxoffload.Delay()},
     "bfloat16 state": {"state_dtype": "bfloat16"},
+    "int8 state": {"state_dtype": "int8"},
 }
 BATCH_SIZE = 16
 POINTS = 10
@@ -56,7 +57,7 @@ def train_all(args: argparse.Namespace) -> dict[str, dict[str, np.ndarray]]:
             size: {
                 name: start(config, options)
                 for name, options in VARIANTS.items()
-                if config is TINY or name in ("synchronous", "Delay()")
+                if config is TINY or name in ("synchronous", "Delay()", "int8 state")
             }
             for size, config in MODELS.items()
         }

@@ -1,11 +1,13 @@
 """The Trainer's resident host memory, each case in a process of its own. Linux only.
 
-Figures are peaks above the process's size before the Trainer, less the device's 2 bytes a
-parameter, which on the CPU backend lie in the same memory.
+Figures are peaks above the process's size before the Trainer. On the CPU backend the device's 2
+bytes a parameter lie in the same memory, so they are taken off the steps and the save, unless the
+weights are streamed.
 """
 
 import argparse
 import multiprocessing
+import resource
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -23,6 +25,11 @@ CASES: dict[str, dict[str, Any]] = {
     "synchronous, accumulate=2": {"accumulate": 2},
     "delayed, accumulate=2": {"delay": jaxoffload.Delay(warmup=1), "accumulate": 2},
     "synchronous, bfloat16 state": {"state_dtype": "bfloat16"},
+    "int8": {"state_dtype": "int8"},
+    "int8, streamed": {"state_dtype": "int8", "stream_params": True},
+    "int8, delayed": {"state_dtype": "int8", "delay": jaxoffload.Delay(warmup=2)},
+    "int8, accumulate=2": {"state_dtype": "int8", "accumulate": 2},
+    "state_dir": {"state_dir": "."},
 }
 LEAF = (5000, 2000)
 
@@ -43,20 +50,27 @@ def build(leaves: int, shape: tuple[int, int], **options: Any) -> jaxoffload.Tra
     return jaxoffload.Trainer(loss, params, jaxoffload.cpu_adamw(), clip_norm=1.0, **options)
 
 
-def measure(leaves: int, steps: int, options: dict[str, Any]) -> list[float]:
-    """Bytes a parameter: early steps, the last steps, saving, restoring."""
+def cached() -> int:
+    return int(Path("/proc/meminfo").read_text().split("\nCached:")[1].split()[0]) * 1024
+
+
+def measure(leaves: int, steps: int, cap: int | None, options: dict[str, Any]) -> list[float]:
+    """Bytes a parameter: start-up, early and last steps, saving, restoring, and the page cache."""
     with tempfile.TemporaryDirectory() as folder, build(leaves, (8, 8), **options) as small:
-        small.step()  # Loads the compiler and Orbax, whose size does not depend on the model's.
+        small.step()  # Loads the compiler, whose size does not depend on the model's.
         small.restore(small.save(folder))
-    before = resident()
-    with tempfile.TemporaryDirectory() as folder, build(leaves, LEAF, **options) as trainer:
+    if cap:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    count, before, cache = leaves * LEAF[0] * LEAF[1], resident(), cached()
+    device = 0 if options.get("stream_params") else 2 * count
+    with tempfile.TemporaryDirectory(dir=".") as folder, build(leaves, LEAF, **options) as trainer:
         run = lambda count: [trainer.step().loss.item() for _ in range(count)]
-        peaks = [max(resident("VmHWM"), peak_during(lambda: run(10)))]
+        peaks = [resident("VmHWM"), peak_during(lambda: run(min(steps // 2, 10))) - device]
         run(steps - 20)
-        peaks.append(peak_during(lambda: run(10)))
-        peaks.append(peak_during(lambda: trainer.save(folder)))
-        peaks.append(peak_during(lambda: trainer.restore(folder)))
-    return [(peak - before) / (leaves * LEAF[0] * LEAF[1]) - 2 for peak in peaks]
+        peaks.append(peak_during(lambda: run(min(steps // 2, 10))) - device)
+        peaks.append(peak_during(lambda: trainer.save(folder)) - device)
+        peaks.append(peak_during(lambda: trainer.restore(folder)) - device)
+        return [(peak - before) / count for peak in peaks] + [(cached() - cache) / count]
 
 
 def main() -> None:
@@ -64,20 +78,19 @@ def main() -> None:
     parser.add_argument("--millions", type=int, default=100, help="of parameters, in tens")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cap-gib", type=float, help="limits the process's private memory")
     args = parser.parse_args()
+    job = args.millions // 10, args.steps, args.cap_gib and int(args.cap_gib * 2**30)
 
-    print(f"| {args.millions}M | Steps 1 to 10 | Last 10 of {args.steps} | Save | Restore |")
-    print("|---|---|---|---|---|")
+    columns = "Start-up", "First steps", f"Last of {args.steps}", "Save", "Restore", "Page cache"
+    print(f"| {args.millions}M | {' | '.join(columns)} |\n{'|---' * 7}|")
     for name in args.cases:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
-                sizes = process.submit(
-                    measure, args.millions // 10, args.steps, CASES[name]
-                ).result()
+                cells = [f"{x:.2f}" for x in process.submit(measure, *job, CASES[name]).result()]
             except MemoryError:
-                print(f"| {name} | refused: too large for this machine | | | |", flush=True)
-            else:
-                print(f"| {name} | " + " | ".join(f"{s:.2f}" for s in sizes) + " |", flush=True)
+                cells = ["out of memory"]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
