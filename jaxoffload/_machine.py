@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]*:/")  # One slash, as `Path` drops the second.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 # A cgroup's limits, and what counts against each. The rest of its usage is file cache, which
@@ -68,12 +69,16 @@ def memory_limit() -> tuple[int, str]:
 
 
 def local_path(path: str | os.PathLike[str], what: str) -> Path:
-    """`Path` makes one slash of a URL's two, so both spellings are refused."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{what} must be a path, not {path!r}")
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", os.fspath(path)):
-        raise ValueError(f"{what} must be on a local or mounted file system, not {path}")
-    return Path(path).expanduser().absolute()
+    """The absolute path of a directory that is no URL. `what` says what it is for."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"the directory for {what} must be a path, not {path!r}")
+    if _URL.match(text := os.fsdecode(path)):
+        raise ValueError(
+            f"{text}: the directory for {what} must be on a local or mounted file system, not a "
+            "URL. If this is a local folder, give its absolute path."
+        )
+    # `Path.expanduser` raises for a name like "~draft".
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
 def file_system(path: Path) -> str | None:

@@ -14,17 +14,6 @@ from jaxoffload.checkpoint.files import flush_directory
 
 NUMBERED = re.compile(r"checkpoint-([0-9]+)")
 PARTIAL_SUFFIX = ".partial"
-URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]*:/")  # One slash, as `Path` drops the second.
-
-
-def local_path(directory: str | os.PathLike[str]) -> Path:
-    if URL.match(text := os.fsdecode(directory)):
-        raise ValueError(
-            f"{text}: checkpoints need a local or mounted file system, not a URL. If this is a "
-            "local folder, give its absolute path."
-        )
-    # `Path.expanduser` raises for a name like "~draft".
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
 def name_of(number: int) -> str:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxoffload import _trees
+from jaxoffload import _machine, _trees
 from jaxoffload._types import PyTree
 from jaxoffload.checkpoint import folders
 from jaxoffload.checkpoint.reader import Checkpoint
@@ -92,7 +92,7 @@ def read_params(directory: str | os.PathLike[str], like: PyTree = None) -> PyTre
         FileNotFoundError: There is no checkpoint.
         CheckpointError: It is damaged, or lacks a leaf of `like`, or has it in another shape.
     """
-    checkpoint = Checkpoint(folders.newest(folders.local_path(directory)))
+    checkpoint = Checkpoint(folders.newest(_machine.local_path(directory, "checkpoints")))
     names = [name for name in checkpoint.types if name.startswith(GROUP)]
     checkpoint.hold(names)
     if like is None:

@@ -149,7 +149,7 @@ def open_newest(
 
     With `uncached`, little of what is read stays in the page cache.
     """
-    root, opened = folders.local_path(directory), []
+    root, opened = _machine.local_path(directory, "checkpoints"), []
     path = Path(cluster.together(lambda: str(folders.newest(root)))[0])
     alone = cluster.size == 1
     cluster.together(lambda: opened.append(Checkpoint(path, alone=alone, uncached=uncached)))

@@ -32,7 +32,7 @@ def save(
     All processes call it. The first one's `metadata`, `extra` and unpartitioned arrays are stored.
     With `uncached`, little of the checkpoint stays in the page cache.
     """
-    root, tensors = folders.local_path(directory), dict(arrays)
+    root, tensors = _machine.local_path(directory, "checkpoints"), dict(arrays)
     contents: Json = {"metadata": metadata}
 
     def prepare() -> None:

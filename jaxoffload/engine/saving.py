@@ -26,8 +26,9 @@ def save(pipeline: Pipeline, directory: str | os.PathLike[str], keep: int, extra
     run = _describe(progress, options)
     moments, run["packed"] = stored_state.to_store(state)
     arrays = _params(state) | moments | _passing(pipeline, progress, run["flight"] is not None)
-    how = {"extra": extra, "uncached": options.state_dir is not None}
-    return str(checkpoint.save(directory, arrays, dict(run), keep, pipeline.cluster, **how))
+    cluster, uncached = pipeline.cluster, options.state_dir is not None
+    path = checkpoint.save(directory, arrays, run, keep, cluster, extra=extra, uncached=uncached)
+    return str(path)
 
 
 def restore(pipeline: Pipeline, directory: str | os.PathLike[str], extra: PyTree) -> PyTree:
