@@ -1,8 +1,9 @@
 """The Trainer: the public front of the engine."""
 
+import contextlib
 import functools
+import inspect
 import os
-import sys
 import traceback
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxoffload._compat import internals
 from jaxoffload._types import LossFn, Optimizer, PyTree
 from jaxoffload.engine import assembly, saving
 from jaxoffload.engine.fused import FusedOptimizer
@@ -42,19 +44,28 @@ def _guarded(
             raise RuntimeError("a forked process cannot use its parent's Trainer")
         if self._is_closed and name not in _AFTER_CLOSE:
             raise RuntimeError("the Trainer is closed")
-        # The stack says which calls are under way. A flag could be left set by an interrupt.
-        for frame, _ in traceback.walk_stack(sys._getframe(1)):
-            if frame.f_code is sys._getframe().f_code and frame.f_locals["self"] is self:
-                outer = frame.f_locals["name"]
-                if not (outer in _INTERRUPTIBLE and name in _LOOKING and cluster.size == 1):
-                    raise RuntimeError(
-                        f"{name} was called while {outer} is under way. In a signal handler, "
-                        "set a flag and act on it between steps."
-                    )
-        with jax.set_mesh(None), cluster.watching_peers():
+        outer = _call_under_way(self)
+        if outer and not (outer in _INTERRUPTIBLE and name in _LOOKING and cluster.size == 1):
+            raise RuntimeError(
+                f"{name} was called while {outer} is under way. In a signal handler, set a flag "
+                "and act on it between steps."
+            )
+        eager = internals.outside_any_trace() if outer else contextlib.nullcontext()
+        with eager, jax.set_mesh(None), cluster.watching_peers():
             return method(self, *args, **kwargs)
 
     return call
+
+
+def _call_under_way(trainer: "Trainer") -> str | None:
+    """Reads it from the stack, since an interrupt could leave a flag set."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    calls = (frame.f_locals for frame in frames if frame.f_code is _GUARD)
+    _, *outer = (call["name"] for call in calls if call["self"] is trainer)
+    return outer[0] if outer else None
+
+
+_GUARD = _guarded(lambda _: None).__code__  # All guarded methods share it.
 
 
 class Trainer:

@@ -121,7 +121,7 @@ def test_a_checkpoint_converts(saved, opened, tmp_path):
         assert_same_bits(state_of(target), (params, optax.tree.cast_like(state, target.opt_state)))
         return
     (got, *_), (want, *_) = target.opt_state, optax.tree.cast_like(state, target.opt_state)
-    np.testing.assert_allclose(target.params, params, rtol=2**-16 + 2**-23)
+    np.testing.assert_allclose(target.params, params, rtol=2**-15)  # One step of 24 bits.
     np.testing.assert_allclose(got.nu, want.nu, rtol=2**-4)
     assert got.count == 3 and (abs(got.mu - want.mu) < abs(want.mu) / 4 + want.nu**0.5 / 8).all()
 

@@ -33,7 +33,7 @@ def small(loss=lambda w, x: jnp.sum((w - x) ** 2), **options):
 
 
 def signal_at(point, action):
-    """Raises SIGUSR1 at the given one of the calls that our code makes. Returns whether it did."""
+    """Raises SIGUSR1 at the given one of the calls that our code makes. Returns their number."""
     calls = itertools.count()
 
     def hook(frame, event, _):
@@ -49,7 +49,7 @@ def signal_at(point, action):
         pass
     finally:
         sys.setprofile(None)
-    return next(calls) > point
+    return next(calls)
 
 
 @pytest.mark.parametrize("delay", [None, Delay(0)])
@@ -60,10 +60,10 @@ def test_an_interrupt_at_any_call_leaves_a_run_that_goes_on_exactly(delay, inter
     for point in itertools.count():
         first = ours.steps
         train(ours, DATA[:interrupted])
-        fell_inside = signal_at(point, lambda: ours.step(DATA[interrupted]))
+        calls = signal_at(point, lambda: ours.step(DATA[interrupted]))
         train(ours, DATA[ours.steps - first : 2])
         assert_same_bits(state_of(ours), state_of(train(twin, DATA[:2])))
-        if not fell_inside:
+        if calls <= point:
             break
     assert point > 30
 
@@ -73,11 +73,11 @@ def test_a_save_from_a_handler_is_exact(options, handle, tmp_path):
     ours, resumed = train(small(**options), DATA[:3]), small(**options)
     start, want = ours.save(tmp_path / "start"), state_of(train(ours, DATA[3:]))
     handle(lambda *_: ours.save(tmp_path / "preempted"))
-    steps = set()
-    for point in itertools.count(8, 11):
+    ours.restore(start)
+    calls, steps = signal_at(None, lambda: ours.step(DATA[3])), set()
+    for point in np.linspace(calls // 4, calls - 1, 12, dtype=int):
         ours.restore(start)
-        if not signal_at(point, lambda: ours.step(DATA[3])):
-            break
+        signal_at(point, lambda: ours.step(DATA[3]))
         resumed.restore(tmp_path / "preempted")
         steps.add(resumed.steps)
         for run in (ours, resumed):

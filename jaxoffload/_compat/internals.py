@@ -1,6 +1,7 @@
 """Everything that reaches past JAX's public interface."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -34,6 +35,13 @@ def callback_sharding(ctx: Any) -> Any:
     from jax._src.callback import _callback_op_sharding
 
     return _callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
+
+
+def outside_any_trace() -> AbstractContextManager[None]:
+    """Lets a signal handler compute, though it has interrupted the tracing of a function."""
+    from jax._src.core import eval_context
+
+    return eval_context()
 
 
 def coordination_client() -> Any:
