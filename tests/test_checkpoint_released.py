@@ -48,7 +48,7 @@ def test_a_stored_run_resumes_bit_for_bit(version, run, tmp_path):
         if name.startswith(exact):
             np.testing.assert_array_equal(got[name], want[name], name)
         elif run == "chain" and name.startswith("end"):
-            np.testing.assert_allclose(got[name], want[name], rtol=1e-5, err_msg=name)
+            assert_close(got[name], want[name])
 
 
 def test_format_1_opens_with_every_option_at_once(tmp_path):
