@@ -43,20 +43,17 @@ def examine(state_dir: Path | None = None) -> bool:
         "Route of plan": lambda: compiler.missing() or "the XLA:GPU compiler",
         "Self-test, cpu_adam": lambda: _matches_optax(_drop_in_step()),
         "Self-test, pinned": lambda: _matches_optax(_trainer("pinned").params),
-        "Self-test, int8": lambda: _matches_optax(_trainer("pinned", state_dtype="int8").params),
         "Self-test, callback": lambda: _matches_optax(_trainer("callback").params),
+        "state_dtype=int8": lambda: _matches_optax(_trainer("pinned", state_dtype="int8").params),
+        "state_dir": lambda: _disk(state_dir) if state_dir else "name one with --state-dir",
     }
-    if state_dir is not None:
-        on_disk = lambda: _trainer("pinned", state_dir=state_dir).params
-        findings["Disk"] = lambda: _disk(state_dir)
-        findings["Self-test, state_dir"] = lambda: _matches_optax(on_disk())
     is_well = True
     for name, find in findings.items():
         try:
             finding = find()
         except Exception as error:  # One failure must not hide the other findings.
             finding, is_well = f"FAILED: {type(error).__name__}: {error}", False
-        print(f"{name:<22}{finding}", flush=True)
+        print(f"{name:<21}{finding}", flush=True)
     return is_well
 
 
@@ -99,13 +96,14 @@ def _host_bandwidth() -> str:
 
 
 def _disk(directory: Path) -> str:
+    _matches_optax(_trainer("pinned", state_dir=directory).params)
     file, blocks = BlockFile(directory), aligned_bytes(2 * ELEMENTS)
     free = shutil.disk_usage(directory).free
     file.reserve(blocks.size)
     written, read = (_rate(blocks.size, partial(io, blocks, 0)) for io in (file.write, file.read))
     file.close()
     kind = _machine.file_system(directory)
-    return f"{format_bytes(free)} free on {kind}; reads {read}, writes {written}"
+    return f"passed; {format_bytes(free)} free on {kind}; reads {read}, writes {written}"
 
 
 def _link_bandwidth() -> str:
