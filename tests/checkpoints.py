@@ -14,7 +14,7 @@ def alone():
 
 def save(directory, value=0, keep=2, arrays=None, **options):
     """`value` tells one checkpoint from another."""
-    arrays = arrays or {name: np.full(8, value, np.float32) for name in ("params", "opt_state")}
+    arrays = arrays or {name: np.ones(8, np.float32) for name in ("params", "opt_state")}
     tensors = {name: HostArray([array]) for name, array in arrays.items()}
     return checkpoint.save(directory, tensors, {"value": value}, keep, alone(), **options)
 

@@ -96,9 +96,8 @@ class Block(NamedTuple):
 
         So a block that several processes need is checked by one, and each checks its fair share.
         """
-        chosen = self.begin + xxhash.xxh3_64_intdigest(b"%d" % self.offset) % (
-            self.end - self.begin
-        )
+        draw = xxhash.xxh3_64_intdigest(f"{self.piece.shard}{self.offset}".encode())
+        chosen = self.begin + draw % (self.end - self.begin)
         (element,) = self.piece.cover(chosen, chosen + 1)
         return any(boxes.overlap(element, box) is not None for box in held)
 
