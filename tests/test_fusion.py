@@ -1,6 +1,8 @@
 """Optax recipes on the kernel's path: what fuses, what must not, and that both match Optax."""
 
 import dataclasses
+import doctest
+import functools
 import types
 
 import jax
@@ -16,6 +18,7 @@ from optax import clip_by_global_norm as clip
 from optax import inject_hyperparams as inject
 
 import jaxoffload
+import problems
 from jaxoffload import fusion
 from jaxoffload.kernel import rules
 from support import assert_close, assert_same_bits
@@ -113,9 +116,9 @@ def assert_fuses_like_optax(recipe, params=WEIGHTS, grads=GRADS, tolerance=1e-5)
     return fused
 
 
-def groups(o, rate=COSINE):
+def groups(o, rate=COSINE, labels=LABELS):
     transforms = {"a": o.adamw(rate, 0.8, weight_decay=0.3), "b": optax.set_to_zero()}
-    return partition(transforms | {"c": o.lion(0.01, b2=0.9)}, LABELS)
+    return partition(transforms | {"c": o.lion(0.01, b2=0.9)}, labels)
 
 
 def jitted(optimizer):
@@ -526,3 +529,45 @@ def test_hyperparameters_are_found_wherever_they_are():
 def test_hyperparameters_that_cannot_be_set(optimizer, name, message):
     with pytest.raises(ValueError, match=message):
         fusion.find_hyperparams(fusion.analyze(optimizer, TYPES).state_types, [name])
+
+
+LAYER_RATES = {name: 0.8**i for i, name in enumerate(problems.SHAPES)}
+ROLES = {"layers": "a", "bias": "a", "head": "c", "odd": "b", "gain": "c"}
+END_TO_END = {
+    "clip around groups": lambda o: chain(clip(0.5), groups(o, labels=ROLES)),
+    "inject": FUSED["inject"],
+    "layer-wise, decay last": lambda o: chain(
+        o.scale_by_adam(),
+        *(masked(scale(x), {n: n == name for n in ROLES}) for name, x in LAYER_RATES.items()),
+        optax.scale_by_learning_rate(WARM_UP),
+        decay(-0.05),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error:jaxoffload")
+@pytest.mark.parametrize("name", END_TO_END)
+def test_the_trainer_fuses_and_keeps_the_state_tree_of_optax(name):
+    data = problems.batches(4)
+    trainer = problems.train(problems.trainer(END_TO_END[name](OURS)), data)
+    assert trainer.update_path == "fused"
+    assert_close(problems.state_of(trainer), problems.optax_loop(END_TO_END[name](optax), data))
+
+
+def test_the_trainer_runs_a_look_alike_as_written_and_says_why():
+    recipe, data = lambda o: chain(decay(0.1), o.adam(0.1)), problems.batches(3)
+    with pytest.warns(UserWarning, match="optax.add_decayed_weights changes the gradients"):
+        trainer = problems.train(problems.trainer(recipe(OURS)), data)
+    assert trainer.update_path != "fused"
+    assert_close(problems.state_of(trainer), problems.optax_loop(recipe(optax), data))
+
+
+@pytest.mark.parametrize("name", vars(OURS))
+def test_the_example_in_each_docstring_runs(name):
+    params = jax.tree.map(jnp.asarray, problems.weights())
+    names = {"functools": functools, "jax": jax, "jnp": jnp, "optax": optax}
+    names |= {"jaxoffload": jaxoffload, "loss_fn": lambda p, batch: optax.tree.sum(p)}
+    names |= {"params": params, "grads": params, "batch": None}
+    example = doctest.DocTestParser().get_doctest(getattr(OURS, name).__doc__, names, name, "", 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
