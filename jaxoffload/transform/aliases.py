@@ -1,48 +1,25 @@
 """The drop-in optimizers. Their arguments and state trees are those of their Optax namesakes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxoffload._types import PyTree
 from jaxoffload.kernel import rules
 from jaxoffload.transform.markers import markable
 from jaxoffload.transform.moments import scale_by_rule
 
 
-@dataclass(frozen=True, eq=False)
-class Recipe:
-    """An optimizer's `update`, which also says what it is made of so that it can be fused."""
-
-    update: Callable[..., tuple[Any, Any]]
-    rule: rules.Rule
-    learning_rate: optax.ScalarOrSchedule
-    weight_decay: optax.ScalarOrSchedule | None  # None if the chain has no such link.
-    mask: Any
-
-    def __call__(
-        self, updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, Any]:
-        return self.update(updates, state, params, **extra_args)
-
-
 def _optimizer(
     scale: optax.GradientTransformation,
-    rule: rules.Rule,
     learning_rate: optax.ScalarOrSchedule,
     weight_decay: optax.ScalarOrSchedule | None = None,
-    mask: Any = None,
+    mask: PyTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     # Only the moments need the host. These links run on the device, so the weights never cross.
     decay = (
         [] if weight_decay is None else [optax.add_decayed_weights(markable(weight_decay), mask)]
     )
-    init, update = optax.chain(scale, *decay, optax.scale_by_learning_rate(markable(learning_rate)))
-    return optax.GradientTransformationExtraArgs(
-        init, Recipe(update, rule, learning_rate, weight_decay, mask)
-    )
+    return optax.chain(scale, *decay, optax.scale_by_learning_rate(markable(learning_rate)))
 
 
 def scale_by_cpu_adam(
@@ -132,7 +109,7 @@ def cpu_adam(
         >>> params, opt_state = step(params, opt_state, batch)
     """
     scale = scale_by_cpu_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
-    return _optimizer(scale, rules.Adam(b1, b2, eps, eps_root, nesterov), learning_rate)
+    return _optimizer(scale, learning_rate)
 
 
 def cpu_adamw(
@@ -143,7 +120,7 @@ def cpu_adamw(
     eps_root: ArrayLike = 0.0,
     mu_dtype: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 1e-4,
-    mask: Any = None,
+    mask: PyTree = None,
     *,
     nesterov: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -176,8 +153,7 @@ def cpu_adamw(
         >>> updates, opt_state = optimizer.update(grads, optimizer.init(params), params)
     """
     scale = scale_by_cpu_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
-    rule = rules.Adam(b1, b2, eps, eps_root, nesterov)
-    return _optimizer(scale, rule, learning_rate, weight_decay, mask)
+    return _optimizer(scale, learning_rate, weight_decay, mask)
 
 
 def cpu_lion(
@@ -186,7 +162,7 @@ def cpu_lion(
     b2: ArrayLike = 0.99,
     mu_dtype: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 1e-3,
-    mask: Any = None,
+    mask: PyTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.lion` (Chen et al., 2023), with its moment kept and updated on the host.
 
@@ -215,7 +191,7 @@ def cpu_lion(
     """
     rule = rules.Lion(b1, b2)
     scale = scale_by_rule(rule, optax.scale_by_lion(b1, b2, mu_dtype))
-    return _optimizer(scale, rule, learning_rate, weight_decay, mask)
+    return _optimizer(scale, learning_rate, weight_decay, mask)
 
 
 def cpu_adagrad(
@@ -251,4 +227,4 @@ def cpu_adagrad(
     """
     rule = rules.Adagrad(initial_accumulator_value, eps)
     scale = scale_by_rule(rule, optax.scale_by_rss(initial_accumulator_value, eps))
-    return _optimizer(scale, rule, learning_rate)
+    return _optimizer(scale, learning_rate)
