@@ -18,7 +18,8 @@ from jaxoffload import CheckpointError, Delay
 from support import assert_close, assert_same_bits
 
 FIXTURES = Path(runs.__file__).parent
-FORMAT_2_RUNS = []
+FORMAT_1_RUNS = [run for run in runs.RUNS if run != "packed"]
+FORMAT_2_RUNS = ["delayed", "lookahead", "bfloat16", "float16", "packed"]
 
 
 def unpack(archive, folder):
@@ -27,8 +28,9 @@ def unpack(archive, folder):
 
 
 @pytest.mark.parametrize(
-    "version, run", [*((1, run) for run in runs.RUNS), *((2, run) for run in FORMAT_2_RUNS)]
+    "version, run", [*((1, run) for run in FORMAT_1_RUNS), *((2, run) for run in FORMAT_2_RUNS)]
 )
+@pytest.mark.filterwarnings("ignore:.*micro-batches reached no update")
 def test_a_stored_run_resumes_bit_for_bit(version, run, tmp_path):
     want = dict(np.load(unpack(f"format-{version}-runs.zip", tmp_path) / f"{run}.npz"))
     for name, leaf in jaxoffload.read_params(tmp_path / run).items():
