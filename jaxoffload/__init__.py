@@ -1,6 +1,8 @@
 """ZeRO-Offload for JAX and Flax."""
 
+import importlib
 import pkgutil
+from types import ModuleType
 
 # In a checkout, this folder hides the installed package, which has the compiled extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -36,3 +38,10 @@ __all__ = [
     "scale_by_cpu_adam",
     "to_host",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`jaxoffload.llm` is imported on first use, since it needs an extra."""
+    if name != "llm":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("jaxoffload.llm")

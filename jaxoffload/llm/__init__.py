@@ -1,0 +1,23 @@
+"""Pretrained language models in Flax, read from and written to the folders of `transformers`."""
+
+from jaxoffload.llm.errors import InputError, require_packages
+
+require_packages("huggingface_hub", "tokenizers")
+
+from jaxoffload.llm.config import Config  # noqa: E402
+from jaxoffload.llm.export_folder import require_exportable  # noqa: E402
+from jaxoffload.llm.exporting import export  # noqa: E402
+from jaxoffload.llm.loading import describe, load  # noqa: E402
+from jaxoffload.llm.model import Model  # noqa: E402
+from jaxoffload.llm.tokenizer import Tokenizer  # noqa: E402
+
+__all__ = [
+    "Config",
+    "InputError",
+    "Model",
+    "Tokenizer",
+    "describe",
+    "export",
+    "load",
+    "require_exportable",
+]

@@ -1,0 +1,82 @@
+"""Which keys each query sees, and which implementation of attention runs."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoffload._compat import cudnn
+from jaxoffload.llm import blockwise
+from jaxoffload.llm.config import Config
+from jaxoffload.llm.errors import InputError
+
+# cuDNN reads a mask of [rows, 1, length, length]. Up to here that is no larger than two of an 8B
+# model's activations.
+CUDNN_MAX_LENGTH = 8192
+
+
+def first_visible(segments: jax.Array, window: int | None) -> jax.Array:
+    """For each token, the index of the earliest that it sees. An example is a run of equal ids."""
+    index = jnp.arange(segments.shape[1], dtype=jnp.int32)
+    first = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, 1), index, 0), axis=1)
+    return first if window is None else jnp.maximum(first, index - (window - 1))
+
+
+def masked(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    first: jax.Array,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
+) -> jax.Array:
+    """Like `blockwise.attend`, through JAX's own attention, with one mask for all heads.
+
+    cuDNN's packed layout would need no mask, but JAX offers it only privately, only from Hopper on,
+    and only for a fixed number of examples in a row.
+    """
+    length = query.shape[1]
+    padding = (0, -length % 2)  # cuDNN takes no mask of an odd length.
+    query, key, value = (jnp.pad(x, [(0, 0), padding, (0, 0), (0, 0)]) for x in (query, key, value))
+    first = jnp.pad(first, [(0, 0), padding])
+    mask = first[:, None, :, None] <= jnp.arange(first.shape[1])
+    return jax.nn.dot_product_attention(
+        query, key, value, mask=mask, is_causal=True, implementation=implementation
+    )[:, :length]
+
+
+IMPLEMENTATIONS = {"cudnn": masked, "blockwise": blockwise.attend}
+
+
+def choose(wanted: str | None, config: Config, length: int, dtype: np.dtype) -> str:
+    """`wanted`, or without one the quickest that works."""
+    if wanted == "blockwise":
+        return wanted
+    obstacle = _cudnn_obstacle(length, config.heads, config.kv_heads, config.head_dim, dtype)
+    if obstacle and wanted:
+        raise InputError(f"attention='cudnn' cannot be used: {obstacle}")
+    return "blockwise" if obstacle else "cudnn"
+
+
+@functools.cache
+def _cudnn_obstacle(
+    length: int, heads: int, kv_heads: int, features: int, dtype: np.dtype
+) -> str | None:
+    """What cuDNN supports depends on its version and on the GPU, so one row is compiled to see."""
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it does not compute in {dtype}"
+    if length > CUDNN_MAX_LENGTH:
+        return f"its mask would be too large for rows of over {CUDNN_MAX_LENGTH} tokens"
+    if jax.default_backend() != "gpu":
+        return "JAX sees no GPU"
+    if not cudnn.SKIPS_MASK_GRADIENT:
+        return "this version of JAX would compute the gradient of its mask"
+    query, key = (jax.ShapeDtypeStruct((1, length, n, features), dtype) for n in (heads, kv_heads))
+    first = jax.ShapeDtypeStruct((1, length), jnp.int32)
+    gradients = jax.grad(lambda *operands: masked(*operands).sum(), (0, 1, 2))
+    try:
+        jax.jit(gradients).lower(query, key, key, first).compile()
+    except Exception as error:  # A missing library, JAX's checks and XLA each raise another kind.
+        return f"{type(error).__name__}: {error}"
+    return None

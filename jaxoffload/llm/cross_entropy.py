@@ -1,0 +1,83 @@
+"""Cross-entropy from the last hidden states, without ever holding all the logits.
+
+The chunks run over the vocabulary, not over the tokens. Each chunk of the head then gets its whole
+gradient from one product that is summed in float32. So no float32 copy of the head is carried
+through the loop, and with the batch split over devices each chunk is reduced only once.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxoffload._types import PyTree
+
+CHUNK = 4096  # A token's logits are then about as large as its hidden state.
+
+Arrays: TypeAlias = tuple[jax.Array, ...]
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def mean(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+    """The weighted mean of `per_token`, or 0 if no weight is positive."""
+    weights = weights.astype(jnp.float32)
+    losses = jnp.where(weights > 0, per_token(hidden, head, targets) * weights, 0)
+    total = weights.sum()
+    return losses.sum() / jnp.where(total > 0, total, 1)
+
+
+@jax.custom_vjp
+def per_token(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
+    """In float32, for the logits `hidden @ head.T`. NaN for a target outside the vocabulary."""
+    return _forward(hidden, head, targets)[0]
+
+
+def _over_chunks(
+    step: Callable[[PyTree, jax.Array, jax.Array], tuple[PyTree, jax.Array | None]],
+    carry: PyTree,
+    head: jax.Array,
+) -> tuple[PyTree, jax.Array | None]:
+    """Scans `step(carry, chunk, token_ids)` over the head, and joins the rows that it returns."""
+    start = (len(head) - 1) // CHUNK * CHUNK  # Of the last chunk, which may be shorter.
+    carry, last = step(carry, head[start:], jnp.arange(start, len(head)))
+    if start == 0:
+        return carry, last
+
+    def body(carry: PyTree, offset: jax.Array) -> tuple[PyTree, jax.Array | None]:
+        chunk = jax.lax.dynamic_slice_in_dim(head, offset, CHUNK)
+        return step(carry, chunk, offset + jnp.arange(CHUNK))
+
+    carry, rows = jax.lax.scan(body, carry, jnp.arange(0, start, CHUNK))
+    return carry, None if last is None else jnp.concatenate([rows.reshape(start, -1), last])
+
+
+def _forward(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> tuple[jax.Array, Arrays]:
+    def step(running: Arrays, chunk: jax.Array, ids: jax.Array) -> tuple[Arrays, None]:
+        log_total, picked = running
+        logits = _product("btw,vw->btv", hidden, chunk)
+        picked += jnp.where(ids == targets[..., None], logits, 0).sum(-1)
+        return (jnp.logaddexp(log_total, jax.nn.logsumexp(logits, -1)), picked), None
+
+    zeros = jnp.zeros_like(targets, jnp.float32)
+    (log_total, picked), _ = _over_chunks(step, (zeros - jnp.inf, zeros), head)
+    losses = jnp.where((targets >= 0) & (targets < len(head)), log_total - picked, jnp.nan)
+    return losses, (hidden, head, targets, log_total)
+
+
+def _backward(saved: Arrays, d_losses: jax.Array) -> tuple[jax.Array | None, ...]:
+    hidden, head, targets, log_total = saved
+
+    def step(d_hidden: jax.Array, chunk: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        probabilities = jnp.exp(_product("btw,vw->btv", hidden, chunk) - log_total[..., None])
+        errors = probabilities - (ids == targets[..., None])
+        d_logits = (errors * d_losses[..., None]).astype(hidden.dtype)
+        d_chunk = _product("btv,btw->vw", d_logits, hidden).astype(head.dtype)
+        return d_hidden + _product("btv,vw->btw", d_logits, chunk), d_chunk
+
+    d_hidden, d_head = _over_chunks(step, jnp.zeros_like(hidden, jnp.float32), head)
+    return d_hidden.astype(hidden.dtype), d_head, None
+
+
+per_token.defvjp(_forward, _backward)

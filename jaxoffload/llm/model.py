@@ -1,0 +1,146 @@
+"""A language model as pure functions of its weights."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxoffload._types import PyTree
+from jaxoffload.llm import attention, cross_entropy, lazy
+from jaxoffload.llm.config import Config
+from jaxoffload.llm.decoder import Decoder
+from jaxoffload.llm.errors import InputError
+from jaxoffload.llm.source import Document
+
+BATCH_KEYS = ("tokens", "targets", "weights", "segments", "positions")
+
+
+@dataclass(frozen=True)
+class Model:
+    """What `load` and `describe` return. It holds no weights, and never changes.
+
+    The weights are a tree of dicts. Those under "blocks" have the layers on their first axis.
+
+    Attributes:
+        config: The architecture.
+        document: The config.json that it was read from, which an export passes on.
+        stored_dtype: That of the weights in the model's files, and by default of an export.
+        attention: "cudnn", "blockwise", or None for cuDNN wherever it works. See `attention_for`.
+    """
+
+    config: Config
+    document: Document = field(compare=False, repr=False)
+    stored_dtype: np.dtype = field(compare=False)
+    attention: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.attention not in (None, *attention.IMPLEMENTATIONS):
+            raise InputError(f"attention must be 'cudnn' or 'blockwise', not {self.attention!r}")
+
+    def with_attention(self, attention: str | None) -> Self:
+        """The same model with another `attention`. `jaxoffload.plan` needs "blockwise"."""
+        return dataclasses.replace(self, attention=attention)
+
+    def attention_for(self, length: int, dtype: DTypeLike = jnp.bfloat16) -> str:
+        """Whether "cudnn" or "blockwise" runs here, on rows of this length with such weights.
+
+        Raises:
+            InputError: With the reason, if "cudnn" was asked for and cannot be used.
+        """
+        return attention.choose(self.attention, self.config, length, np.dtype(dtype))
+
+    def logits(self, params: PyTree, tokens: ArrayLike) -> jax.Array:
+        """Next-token logits of shape [rows, length, vocabulary], in the dtype of the weights.
+
+        Each row of `tokens` is one example. Lazy weights are read whole, on every call.
+        """
+        return _logits(self, jax.tree.map(_as_array, params), jnp.asarray(tokens))
+
+    def loss(self, params: PyTree, batch: Mapping[str, ArrayLike]) -> jax.Array:
+        """The mean cross-entropy in float32 over the positions that count, or 0 if none does.
+
+        Args:
+            batch: Arrays of shape [rows, length]:
+                "tokens": The input.
+                "targets": The token that should follow each. Any value where the weight is 0.
+                "weights": 1 where the position counts, else 0.
+                "segments": A run of equal values is one example, and attends only to itself.
+                    Padding is a run like any other.
+                "positions": Each token's index within its example.
+        """
+        if missing := [key for key in BATCH_KEYS if key not in batch]:
+            raise InputError(f"the batch lacks {', '.join(missing)}")
+        arrays = {key: jnp.asarray(batch[key]) for key in BATCH_KEYS}
+        for key, array in arrays.items():
+            if array.shape != (shape := arrays["tokens"].shape):
+                raise InputError(f"the batch's {key} have shape {array.shape}, its tokens {shape}")
+        return _loss(self, jax.tree.map(_as_array, params), arrays)
+
+    def shapes(self, dtype: DTypeLike = jnp.float32) -> PyTree:
+        """The weights as `jax.ShapeDtypeStruct`s, for `jaxoffload.plan` and `read_params`."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype), _shapes(self.config))
+
+    def random_params(self, seed: int = 0, dtype: DTypeLike = jnp.float32) -> PyTree:
+        """Lazy weights: uniform with a deviation of 0.02, but 1 in norms and 0 in biases."""
+        leaves, tree = jax.tree.flatten_with_path(self.shapes())
+        return tree.unflatten(
+            lazy.uniform(leaf.shape, dtype, [seed, index])
+            if _is_matrix(path)
+            else lazy.constant(leaf.shape, dtype, path[-1].key == "scale")
+            for index, (path, leaf) in enumerate(leaves)
+        )
+
+    def decays(self, params: PyTree) -> PyTree:
+        """False for norms and biases, else True: `cpu_adamw(..., mask=model.decays)`."""
+        return jax.tree.map_with_path(lambda path, _: _is_matrix(path), params)
+
+
+def _is_matrix(path: KeyPath) -> bool:
+    return path[-1].key not in ("scale", "bias")
+
+
+def _as_array(leaf: ArrayLike) -> jax.Array | np.ndarray:
+    return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+
+
+@functools.lru_cache(maxsize=16)
+def _shapes(config: Config) -> PyTree:
+    init = lambda x: Decoder(config, "blockwise").init(jax.random.key(0), x, x, x)["params"]
+    return jax.eval_shape(init, jax.ShapeDtypeStruct((1, 1), jnp.int32))
+
+
+def _decode(
+    model: Model, params: PyTree, tokens: jax.Array, *places: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The decoder's results. `places` are the positions and segments, if rows are packed."""
+    config = model.config
+    if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise InputError(f"tokens must be integers of shape [rows, length], not {tokens.aval}")
+    length = tokens.shape[1]
+    if config.rope is None and length > config.context:
+        raise InputError(f"this model takes rows of at most {config.context} tokens, not {length}")
+    places = places or (jnp.arange(length)[None], jnp.zeros_like(tokens))
+    dtype = jnp.result_type(*jax.tree.leaves(params))
+    params = jax.tree.map(lambda x: x.astype(dtype), params)
+    decoder = Decoder(config, model.attention_for(length, dtype))
+    hidden, head = decoder.apply({"params": params}, tokens, *places)
+    return hidden, jnp.asarray(head)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(model: Model, params: PyTree, tokens: jax.Array) -> jax.Array:
+    return jnp.einsum("btw,vw->btv", *_decode(model, params, tokens))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _loss(model: Model, params: PyTree, batch: dict[str, jax.Array]) -> jax.Array:
+    hidden, head = _decode(model, params, batch["tokens"], batch["positions"], batch["segments"])
+    targets = batch["targets"].astype(jnp.int32)
+    return cross_entropy.mean(hidden, head, targets, batch["weights"])
