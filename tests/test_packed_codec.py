@@ -214,9 +214,8 @@ def test_nu_follows_a_change_of_scale_at_float32s_pace(factor):
 
 
 def test_a_faint_signal_in_mu_is_not_rounded_away():
-    run = Run(packs_master=False).step(1.0).step(-0.9)  # mu is zero again, and nu is large.
-    run.start, run.exact = run.weights, run.weights
-    run.words &= 0x7FC0
+    run = Run(packs_master=False).step(1.0).step(0.0, steps=200)  # mu is gone, and nu is large.
+    run.start = run.exact = run.weights
     run.step(1e-4, steps=300).assert_follows(bias=0.02, scatter=0.2)
 
 
@@ -260,6 +259,7 @@ def test_any_betas_work(b1, b2):
 
 CASES = [
     ("adam", True, bfloat16),
+    ("adam", True, np.float32),
     ("nadam", True, np.float32),
     ("adam", False, np.float16),
     ("lion", True, bfloat16),
@@ -269,7 +269,8 @@ CASES = [
 
 def task_of(name, packs_master, dtype, size, has_forecast):
     """A task in mid-run, and the same with its state in float32."""
-    adam = rules.Adam(0.9, 0.999, 1e-3, 1e-2, nesterov=name == "nadam")
+    eps_root = 1e-2 if name == "nadam" or has_forecast else 0.0  # Without it, a loop of its own.
+    adam = rules.Adam(0.9, 0.999, 1e-3, eps_root, nesterov=name == "nadam")
     rule = {"lion": rules.Lion(0.9, 0.99), "adagrad": rules.Adagrad(0.1, 1e-7)}.get(name, adam)
     weights, grads, mu, root = np.random.default_rng(0).normal(size=(4, size)).astype(np.float32)
     master = encoded(MASTER, weights) if packs_master else [weights]
@@ -308,6 +309,12 @@ def test_a_packed_step_is_the_float32_step_rounded(isa, case, has_forecast):
         np.testing.assert_allclose(nu, want_nu, rtol=1 / 8)
     else:
         np.testing.assert_allclose(task.moments[0].astype(float), plain.moments[0], rtol=2**-7)
+
+
+def test_eps_root_counts_without_a_forecast_too(isa):
+    task, plain = (x._replace(forecast=None) for x in task_of(*CASES[0], 64, True))
+    chunks.update("adam", [task, plain], 0.5)
+    np.testing.assert_allclose(MASTER.decode(task.master, 0.0), plain.master, 2**-15, 1e-7)
 
 
 @given(st.sampled_from(CASES), st.booleans(), st.lists(st.integers(0, 1001), max_size=4))

@@ -137,7 +137,7 @@ class FloatMoments {
   void Store(Span span, const MomentLines<kCount>& moments, const RandomLine& random) const {
     Unrolled<kCount>([&](int m) {
       if (stochastic_ && arrays_[m].dtype == DType::kBFloat16) {
-        const auto nudge = [&](int v) { return random[v] >> 16 * m & 0xffff; };
+        const auto nudge = [&](int v) { return m == 0 ? random[v] & 0xffff : random[v] >> 16; };
         span.StoreBFloat16(arrays_[m].data, moments[m], nudge, false, nans_are_narrow_);
       } else {
         span.Store(arrays_[m], moments[m]);
@@ -193,9 +193,8 @@ class PackedMoments {
       const Shorts word = ToPairOrder(words[p]), nu_code = word & 0x7fc0;
       const FloatPair nu =
           Join(nu_code == 0 ? Shorts{} : (nu_code >> 2) + SplatShort(stored_ << 8), Shorts{});
-      const Shorts sign_and_exponent = Shorts(SignedShorts(word) >> 3) & 0x8f80;
       const FloatPair unit =
-          Join(sign_and_exponent + SplatShort((kUnitBias + stored_) << 7), Shorts{});
+          Join(SplatShort((kUnitBias + stored_) << 7) + SignAndExponent(word), Shorts{});
       const FloatPair ratio = Join(((word & 0x3f) << 5) + 0x3f80, Shorts{});
       Unrolled<2>([&](int i) {
         moments[0][2 * p + i] = Fma(ratio[i], unit[i], -unit[i]);
@@ -236,6 +235,9 @@ class PackedMoments {
     return Shorts{} + narrow;
   }
 
+  // mu's sign and half of nu's exponent, in their places in a bfloat16.
+  static Shorts SignAndExponent(Shorts word) { return Shorts(SignedShorts(word) >> 3) & 0x8f80; }
+
   // Rounds up where a nudge carries into the bits that are kept.
   template <typename MuNudge, typename NuNudge>
   void Write(Span span, const MomentLines<2>& moments, MuNudge mu_nudge, NuNudge nu_nudge) const {
@@ -252,13 +254,14 @@ class PackedMoments {
       const Shorts nu_code = Shorts(Min(Max(nu_bits - constant(next_ << 4), least), constant(511)));
 
       const Shorts sign = Shorts(narrow([&](int v) { return mu[v]; })) & 0x8000;
-      const Shorts exponent = SplatShort((254 - kUnitBias - next_) << 7) - (nu_code << 3 & 0x0f80);
-      const FloatPair per_unit = Join(sign | exponent, Shorts{});
+      const Shorts word = sign | nu_code << 6;
+      const FloatPair per_unit =
+          Join(SplatShort((254 - kUnitBias - next_) << 7) - SignAndExponent(word), Shorts{});
       const SignedShorts ratio_bits = narrow([&](int v) {
         return (Words(Fma(mu[v], per_unit[v % 2], Splat(1))) + mu_nudge(v)) >> 21;
       });
       const Shorts mu_code = Min(Shorts(ratio_bits) - SplatShort(127 << 2), SplatShort(63));
-      return FromPairOrder(sign | nu_code << 6 | mu_code);
+      return FromPairOrder(word | mu_code);
     });
   }
 

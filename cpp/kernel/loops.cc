@@ -133,11 +133,13 @@ UpdateLoop FindUpdateLoop(const Task& task) {
   // These only do faster what those below do.
   if constexpr (kLanes > 1) {
     if constexpr (std::is_same_v<Formula, Adam<false>>) {
-      using Folded = typename Formula::Folded;
       Offer<Formula, Float32Master, Float32Moments, FixedIo<kBFloat16>>(task, found);
       Offer<Formula, Float32Master, BFloat16Moments, FixedIo<kBFloat16>>(task, found);
-      Offer<Folded, PackedMaster, PackedMoments, FixedIo<kBFloat16>>(task, found);
-      Offer<Folded, PackedMaster, PackedMoments, FixedIo<kFloat32>>(task, found);
+      if (FromCoefficients<Formula>(task.step.scalars).eps_root[0] == 0) {
+        using Folded = FoldedAdam<false, /*kHasEpsRoot=*/false>;
+        Offer<Folded, PackedMaster, PackedMoments, FixedIo<kBFloat16>>(task, found);
+        Offer<Folded, PackedMaster, PackedMoments, FixedIo<kFloat32>>(task, found);
+      }
     }
     Offer<Formula, Float32Master, Float32Moments>(task, found);
     Offer<Formula, Float32Master, BFloat16Moments>(task, found);

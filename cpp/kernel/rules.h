@@ -12,7 +12,7 @@ Formula FromCoefficients(const Scalars& scalars) {
   return __builtin_bit_cast(Formula, MakeLine<sizeof(Formula) / sizeof(Floats)>(field));
 }
 
-template <bool kNesterov>
+template <bool kNesterov, bool kHasEpsRoot = true>
 struct FoldedAdam;
 
 template <bool kNesterov>
@@ -32,9 +32,9 @@ struct Adam {
   }
 };
 
-// Adam with its constant factors moved out of the loop, which leaves 9 operations of 12. It rounds
+// Adam with its constant factors moved out of the loop, which leaves 8 operations of 12. It rounds
 // otherwise in the last bits. Packed state uses it, where arithmetic and not memory sets the pace.
-template <bool kNesterov>
+template <bool kNesterov, bool kHasEpsRoot>
 struct FoldedAdam {
   static constexpr int kMoments = 2;
   Floats b1, mu_gain, b2, mu_weight, grad_weight, eps_root, eps;
@@ -57,7 +57,8 @@ struct FoldedAdam {
   Floats operator()(Floats grad, Floats* moments) const {
     const Floats mu = moments[0] = Fma(mu_gain, grad, b1 * moments[0]);
     const Floats nu = moments[1] = Fma(grad, grad, b2 * moments[1]);
-    return (kNesterov ? Fma(mu_weight, mu, grad_weight * grad) : mu) / (Sqrt(nu + eps_root) + eps);
+    const Floats root = Sqrt(kHasEpsRoot ? nu + eps_root : nu);
+    return (kNesterov ? Fma(mu_weight, mu, grad_weight * grad) : mu) / (root + eps);
   }
 };
 

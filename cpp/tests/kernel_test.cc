@@ -156,7 +156,7 @@ void TestLength(int64_t size, DType weights, int skew) {
   for (const int variant : {0, 1, 2}) {
     if (variant > 0 && size == kThreadedLength) break;
     Step step = AdamStep();
-    if (variant == 0) step.rule = FindRule("adam");
+    if (variant == 0) step.rule = FindRule("adam"), step.scalars.coefficients[7] = 0;  // eps_root
     step.has_forecast = variant == 1;
     step.forecast = step.scalars;
     ExpectSameOnEveryIsa("packed " + std::to_string(variant) + ", " + name,
