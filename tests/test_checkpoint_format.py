@@ -193,9 +193,11 @@ def cached_bytes(path):
 
 
 def test_uncached_keeps_the_page_cache_small_throughout(tmp_path, monkeypatch):
-    (probe := files.File(tmp_path / "probe", "xb", True)).write(memoryview(bytes(4096)), 0)
-    probe.flush()
-    if cached_bytes(probe.path):
+    with (tmp_path / "probe").open("wb", buffering=0) as probe:
+        probe.write(bytes(4096))
+        os.fsync(probe)
+        os.posix_fadvise(probe.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_bytes(tmp_path / "probe"):
         pytest.skip("this file system lives in memory")
     monkeypatch.setattr(files, "UNCACHED_BYTES", 2 << 20)
     cached = []

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.flax
+import tensorstore
 
 import jaxoffload
 import problems
@@ -104,3 +105,11 @@ def test_damage_to_format_1_is_refused_by_name(damage, tmp_path):
     damage(max(files, key=lambda file: file.stat().st_size))
     with pytest.raises(CheckpointError, match=r"part-0-00000.*params\['\w+'\]"):
         list(map(np.asarray, jaxoffload.read_params(tmp_path).values()))
+
+
+def test_a_changed_weight_that_tensorstore_accepts_is_refused(tmp_path):
+    (database,) = unpack("format-1.zip", tmp_path).glob("*/*/ocdbt.process_0")
+    store = {"driver": "ocdbt", "base": f"file://{database}/", "path": "0/"}
+    tensorstore.open({"driver": "zarr", "kvstore": store}).result()[0, 0] = 7
+    with pytest.raises(CheckpointError, match=r"params\['bias'\] fails its checksum"):
+        np.asarray(jaxoffload.read_params(tmp_path)["['bias']"])

@@ -39,11 +39,11 @@ def describe(extra: PyTree) -> tuple[Json, dict[str, HostArray]]:
             return value if value.bit_length() < 64 else {"int": hex(value)}
         if depth > DEEPEST:
             raise TypeError(f"{name} lies over {DEEPEST} levels deep. Does it contain itself?")
-        if isinstance(value, _trees.ARRAYS) and not isinstance(value, str):
+        if _is_array(value):
             arrays[name] = HostArray([_to_numpy(value, name)])
             impl = {"key": str(jax.random.key_impl(value))} if _trees.is_key(value) else {}
             return {"array": name, **impl}
-        if isinstance(value, SCALARS):  # A subclass, such as an enum.
+        if _is_scalar(value):  # A subclass, such as an enum.
             return visit(_as_builtin(value), name, depth)
         if type(value) in (list, tuple):
             items = [visit(item, f"{name}[{i}]", depth + 1) for i, item in enumerate(value)]
@@ -86,7 +86,7 @@ class Rebuilder:
             case {"dict": entries}:
                 return {self._plain(key): self._plain(value) for _, key, value in entries}
             case {"array": name, "key": impl}:
-                return jax.random.wrap_key_data(self._read(name), impl=impl)
+                return jax.random.wrap_key_data(jnp.asarray(self._read(name)), impl=impl)
             case {"array": name}:
                 return self._read(name)
         return stored
@@ -108,7 +108,7 @@ class Rebuilder:
         )
 
     def _leaf(self, like: PyTree, stored: Json, name: str) -> PyTree:
-        if not isinstance(like, (*_trees.ARRAYS, *SCALARS)):
+        if not (_is_array(like) or _is_scalar(like)):
             raise TypeError(
                 f"{name} must be an array, a number, a string or None, not {reprlib.repr(like)}"
             )
@@ -119,8 +119,8 @@ class Rebuilder:
         if value is None:
             return None
 
-        if isinstance(like, _trees.ARRAYS) and not isinstance(like, str):
-            wanted = _trees.stored_type(like)
+        if _is_array(like):
+            wanted: PyTree = _trees.stored_type(like)
             if isinstance(value, int | float):
                 value = np.asarray(value)
             if _describe_type(value) == _describe_type(wanted):
@@ -181,6 +181,14 @@ def _as_builtin(value: bool | int | float | str) -> bool | int | float | str:
     if isinstance(value, str):
         return str.__str__(value)  # An enum's own `__str__` gives its name.
     return next(kind(value) for kind in SCALARS if isinstance(value, kind))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, _trees.ARRAYS) and not isinstance(value, str)  # np.str_ is both.
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, SCALARS)
 
 
 def _is_number(value: Any) -> bool:

@@ -20,7 +20,7 @@ from jaxoffload.state.tensor import Tensor
 def save(
     directory: str | os.PathLike[str],
     arrays: Mapping[str, Tensor],
-    metadata: dict[str, Json],
+    metadata: Mapping[str, Json],
     keep: int,
     cluster: Cluster,
     *,
@@ -33,7 +33,7 @@ def save(
     With `uncached`, little of the checkpoint stays in the page cache.
     """
     root, tensors = _machine.local_path(directory, "checkpoints"), dict(arrays)
-    contents: Json = {"metadata": metadata}
+    contents: Json = {"metadata": dict(metadata)}
 
     def prepare() -> None:
         contents["extra"], extra_tensors = extras.describe(extra)
