@@ -15,7 +15,6 @@ import optax
 from tqdm import tqdm
 
 import corpus
-import export_folder
 import flags
 import gpt
 import guards
@@ -35,6 +34,7 @@ EXPECTED_ERRORS = (
     ImportError,
     jaxoffload.CheckpointError,
     jaxoffload.PeerError,
+    jaxoffload.llm.InputError,  # A lazy weight whose file has gone.
 )
 
 
@@ -70,7 +70,7 @@ def main(args: Namespace) -> None:
     report = Report(args.metrics, args.plot) if is_first else Report(None, None)
     text = corpus.load(args.data, args.encoding, tokenizer, length)
     if args.export and is_first:
-        export_folder.claim(args.export)
+        pretrained.require_exportable(args.export)
     build = jaxoffload.Trainer if args.uses_trainer else OptaxLoop
     trainer = build(model.loss, params, optimizer, **options)
     size = sum(np.prod(leaf.shape) for leaf in jax.tree.leaves(params))

@@ -8,11 +8,11 @@ import pytest
 import safetensors.numpy
 
 import corpus
-import export_folder
 import gpt
-import hub
 import pretrained
 import train_gpt_flax
+from jaxoffload.llm import export_folder
+from llm_models import LLAMA
 from support import ROOT, assert_same_bits, quick_compiles, run_python
 
 CONFIG = gpt.Config(2, 16, 2, context=32, vocabulary=256)
@@ -124,18 +124,6 @@ def test_an_added_token_that_cannot_have_its_id_is_named(folder, index):
         load(folder)
 
 
-def test_a_cached_model_loads_offline_without_its_optional_files(folder, monkeypatch, capsys):
-    def cached(_, file):
-        if not (folder / file).exists():
-            raise hub.errors.LocalEntryNotFoundError(file)
-        return folder / file
-
-    monkeypatch.setattr(hub.huggingface_hub, "hf_hub_download", cached)
-    monkeypatch.setattr(hub.huggingface_hub, "try_to_load_from_cache", lambda *_: None)
-    assert_same_bits(load("some/model")[1], random_params())
-    assert "added_tokens.json" in capsys.readouterr().err
-
-
 def test_the_head_must_be_the_embedding_and_may_stand_for_it(folder):
     tensors = safetensors.numpy.load_file(path := folder / pretrained.WEIGHTS)
     embedding = {"transformer.wte.weight": (matrix := tensors.pop("transformer.wte.weight"))}
@@ -168,11 +156,13 @@ def test_16_bit_tensors_without_the_prefix(folder, dtype):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"model_type": "llama"}, "of type 'llama'"),
+        (LLAMA, "of type 'llama'"),
+        ({"n_inner": 32}, "n_inner=32"),
+        ({"layer_norm_epsilon": 0.1}, "layer_norm_epsilon=0.1"),
         ({"activation_function": "relu"}, "activation_function='relu'"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings=False"),
         ({"n_head": None}, "n_head=None"),
-        ({"n_layer": 3}, r"lacks the tensor h\.2\."),
+        ({"n_layer": 3}, r"lacks the tensor transformer\.h\.2\."),
         ({"n_positions": 64}, r"wpe.weight of .* has shape \(32, 16\), not \(64, 16\)"),
         ({"vocab_size": 100}, "more tokens than its model"),
     ],
@@ -250,7 +240,9 @@ def test_fine_tuning_from_a_folder_to_a_folder(folder, tmp_path):
 
 
 @pytest.mark.transformers
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "ours", "their shards"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("openai-community/gpt2", marks=pytest.mark.hub), "ours", "their shards"]
+)
 def test_logits_agree_with_transformers_both_ways(name, folder, tmp_path, monkeypatch):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -112,7 +112,7 @@ def _read_templates(files: dict[str, Path], inline: Any) -> str | list[dict[str,
 
 
 def _with_tokens(tokenizer: Tokenizer, added: dict[int, Document]) -> Tokenizer:
-    tokens = {token["id"]: token for token in tokenizer.document.get("added_tokens", [])}
+    tokens = {token["id"]: token for token in tokenizer.document.get("added_tokens") or []}
     known = len(tokens)
     for index, token in added.items():
         if tokens.setdefault(index, _added_token(index, **token))["content"] != token["content"]:
