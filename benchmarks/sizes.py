@@ -52,7 +52,6 @@ def print_partitions(preset: str, offloaded: jaxoffload.Plan) -> None:
     compiled = lambda fn, first: compiler.compile_for_gpu(fn.trace(first, batch())).device_bytes
     partitions = [
         ("GPU | GPU | 16", compiled(jax.jit(all_on_device, donate_argnums=0), state)),
-        ("CPU | GPU | 14", offloaded.device_bytes + 12 * count),
         ("GPU | CPU | 4", compiled(jax.jit(jax.grad(model.loss)), narrow)),
         ("CPU | CPU | 2", offloaded.device_bytes),
     ]

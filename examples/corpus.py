@@ -146,5 +146,6 @@ def _detect_encoding(path: Path, name: Path) -> str:
         )
     if (encoding := guess["encoding"]) is None:
         raise UnicodeError("it does not look like text")
+    encoding = encoding.replace("ascii", "utf-8")  # A large file goes on past the sample.
     print(f"Reading {name} as {encoding}; pass --encoding if that is wrong", file=sys.stderr)
     return encoding

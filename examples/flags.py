@@ -45,7 +45,8 @@ def parse(description: str | None, argv: Sequence[str] | None = None) -> argpars
         help="a jitted loop with optax.adamw or cpu_adamw, or the Trainer without or with a delay",
     )
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--state-dtype", choices=["bfloat16", "float32"], help="of the Trainer's moments")
+    add("--state-dtype", choices=["int8", "bfloat16", "float32"], help="of the Trainer's state")
+    add("--state-dir", type=local_folder, metavar="DIR", help="keep that state on this disk")
     add("--stream-params", action="store_true", help="keep the weights on the host too")
     add("--plan", nargs="?", const="h100", choices=GPUS, help="only say what this GPU would need")
 
@@ -78,6 +79,7 @@ def find_conflict(args: argparse.Namespace) -> str | None:
     trainer_only = {
         "--dtype float16": args.dtype == "float16",
         "--state-dtype": args.state_dtype,
+        "--state-dir": args.state_dir,
         "--stream-params": args.stream_params,
         "--plan": args.plan,
         "--mesh": args.mesh,

@@ -57,6 +57,7 @@ def main(args: Namespace) -> None:
         options |= {
             "delay": jaxoffload.Delay() if args.mode == "delayed" else None,
             "state_dtype": args.state_dtype,
+            "state_dir": args.state_dir,
             "stream_params": args.stream_params,
             "mesh": choose_mesh(args),
             "param_specs": gpt.tensor_parallel(params) if args.mesh else None,

@@ -91,7 +91,8 @@ def file_system(path: Path) -> str | None:
 
 
 def resident_bytes() -> int:
-    return int((_words(ROOT / "proc/self/statm") or [0, 0])[1]) * os.sysconf("SC_PAGE_SIZE")
+    pages = _words(ROOT / "proc/self/statm") or ["0", "0"]
+    return int(pages[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def return_freed_memory() -> None:

@@ -46,6 +46,13 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def test_packed_state_on_a_disk_learns(train_gpt, tmp_path):
+    flags = ["--state-dtype", "int8", "--state-dir", tmp_path / "state", "--steps", 20]
+    train_gpt(*flags, "--metrics", tmp_path / "metrics")
+    assert read_metrics(tmp_path / "metrics")[-1]["val_loss"] < 4
+    assert not list((tmp_path / "state").iterdir())
+
+
 @pytest.mark.slow
 def test_the_modes_train_alike(train_gpt, tmp_path):
     runs = {}
@@ -250,6 +257,12 @@ def test_bad_bytes_are_replaced_and_counted_only_in_a_named_encoding(tmp_path, c
     monkeypatch.setattr(corpus, "SAMPLE_BYTES", 1000)
     with pytest.raises(corpus.InputError, match="pass --encoding"):
         corpus.load(path, None, corpus.Bytes(), 16)
+
+
+def test_utf8_is_read_though_the_sample_is_all_ascii(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "SAMPLE_BYTES", 100)
+    (path := tmp_path / "text").write_text(text := "plain words\n" * 20 + TEXT, "utf-8")
+    assert corpus.load(path, None, corpus.Bytes(), 16).tokens.tobytes() == text.encode()
 
 
 def test_a_large_file_is_tokenized_once_and_mapped(tmp_path, monkeypatch):

@@ -51,7 +51,7 @@ class Tensor(abc.ABC):
 
     @contextlib.contextmanager
     def lease(self, box: Box, write: bool = False) -> Iterator[np.ndarray]:
-        """`borrow`, for one of `self.boxes()` or a part that `boxes.split` has cut from one."""
+        """`borrow`, for one of `self.boxes()`, or for a part of one that is contiguous in it."""
         with self.borrow(self.locate(box), write) as values:
             yield values.reshape(boxes.extent(box))
 
