@@ -4,6 +4,7 @@ import argparse
 import os
 import statistics
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -39,7 +40,7 @@ def race(directory: Path, leaves: int, state_dtype: str, rounds: int) -> str:
     ):
         descriptor = os.open(file.name, os.O_RDWR | os.O_DIRECT)
         os.posix_fallocate(descriptor, 0, size)
-        steps = {
+        steps: dict[str, Callable[[], object]] = {
             "update": lambda: timing.Seconds(trainer.step().update_time),
             "mixed": partial(raw_pass, descriptor, size, buffers, True),
             "in turn": partial(raw_pass, descriptor, size, buffers, False),

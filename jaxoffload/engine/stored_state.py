@@ -11,12 +11,13 @@ from jaxoffload.checkpoint.reader import Checkpoint
 from jaxoffload.engine.host_state import HostState
 from jaxoffload.state import boxes
 from jaxoffload.state.boxes import Box
+from jaxoffload.state.codecs import Codec
 from jaxoffload.state.encoded import Encoded
 from jaxoffload.state.packed import PackedMoments
 from jaxoffload.state.tensor import Reader, Tensor
 
 # The codecs whose planes are stored as they are. These names are part of the format.
-CODECS = {"adam16": PackedMoments()}
+CODECS: dict[str, Codec] = {"adam16": PackedMoments()}
 _NAMES = {type(codec): name for name, codec in CODECS.items()}
 
 
@@ -58,11 +59,11 @@ class Loader:
         self._converted: list[tuple[list[str], Encoded]] = []
         for fields, encoded in _groups(state):
             self.expected.update(zip(fields, encoded.fields, strict=True))
-            packed, codec = self._records.get(fields[0]), _NAMES.get(type(encoded.codec))
-            if packed and (packed["codec"], packed["fields"]) == (codec, fields):
+            packed, name = self._records.get(fields[0]), _NAMES.get(type(encoded.codec))
+            if packed and (packed["codec"], packed["fields"]) == (name, fields):
                 self.unchanged.update(zip(packed["planes"], encoded.planes, strict=True))
                 self._bounds.append((encoded, packed["bound"]))
-            elif packed or codec:
+            elif packed or name:
                 self._converted.append((fields, encoded))
             else:
                 self.unchanged.update(zip(fields, encoded.fields, strict=True))
