@@ -255,7 +255,7 @@ def test_llama_3_8b_fits_at_real_size():
     with jax.default_matmul_precision("default"):
         result = plan(llm.describe(LLAMA3_8B), 8, 4096)
     assert result.late_gradients == ()
-    assert result.device_bytes <= 18 * 2**30
+    assert result.device_bytes <= 16.5 * 2**30
 
 
 @pytest.mark.compiler

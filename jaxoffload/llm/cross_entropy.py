@@ -77,7 +77,8 @@ def _backward(saved: Arrays, d_losses: jax.Array) -> tuple[jax.Array | None, ...
         return d_hidden + _product("btv,vw->btw", d_logits, chunk), d_chunk
 
     d_hidden, d_head = _over_chunks(step, jnp.zeros_like(hidden, jnp.float32), head)
-    return d_hidden.astype(hidden.dtype), d_head, None
+    # Or XLA would finish the head's gradient after the layers', and keep `hidden` until then.
+    return *jax.lax.optimization_barrier((d_hidden.astype(hidden.dtype), d_head)), None
 
 
 per_token.defvjp(_forward, _backward)

@@ -15,6 +15,21 @@ Rotation: TypeAlias = tuple[jax.Array, jax.Array] | None  # Cosines and sines.
 _unset = nn.initializers.zeros
 
 
+@jax.custom_vjp
+def _gradients_together(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The identity, but backward goes on only once the weight's gradient is computed.
+
+    XLA would put that off to the end of the layer, and keep the MLP's activations until then.
+    """
+    return x, weight
+
+
+_gradients_together.defvjp(
+    lambda x, weight: ((x, weight), None),
+    lambda _, gradients: jax.lax.optimization_barrier(gradients),
+)
+
+
 class Linear(nn.Module):
     """A dense layer whose matrix is [outputs, inputs], as in the files, so none is transposed."""
 
@@ -24,7 +39,7 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", _unset, (self.features, x.shape[-1]))
-        y = jnp.einsum("...i,oi->...o", x, weight)
+        y = jnp.einsum("...i,oi->...o", *_gradients_together(x, weight))
         return y + self.param("bias", _unset, (self.features,)) if self.use_bias else y
 
 
