@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import tokenizers
 
 from jaxoffload import llm
 from jaxoffload.llm.tokenizer_files import byte_pairs
@@ -40,7 +39,7 @@ CHAT = [{"role": "user", "content": "Où?"}, {"role": "assistant", "content": "I
 
 def tokenizer():
     """One token for each byte, then <|endoftext|> as 256."""
-    letters = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    letters = [*map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]), "<|endoftext|>"]
     document = byte_pairs({letter: i for i, letter in enumerate(letters)}, [])
     settings = {"eos_token": "<|endoftext|>", "chat_template": TEMPLATE}
     return llm.Tokenizer(document, settings, {"eos_token_id": [7, 256], "max_new_tokens": 9})

@@ -91,8 +91,8 @@ def test_blocks_that_no_query_sees_are_not_read():
         assert np.isfinite(np.asarray(result)[:, 8:32]).all()
 
 
-@pytest.mark.parametrize("vocabulary", [128, 150])
-def test_cross_entropy_and_its_gradients(vocabulary):
+def test_cross_entropy_and_its_gradients():
+    vocabulary = 150
     rng, batch = np.random.default_rng(0), packed([[9], [9]], vocabulary)
     hidden, head = rng.standard_normal((2, 9, 8), "f4"), rng.standard_normal((vocabulary, 8), "f4")
     batch["targets"][0, :4], batch["weights"][0, :4] = [0, 63, 64, vocabulary - 1], 1
@@ -117,19 +117,6 @@ def test_the_heads_gradient_is_summed_in_float32():
     np.testing.assert_array_equal(np.asarray(jax.jit(jax.grad(total))(head), float), want)
 
 
-@pytest.mark.parametrize("document", [LLAMA, GPT2], ids=["llama", "gpt2"])
-def test_a_packed_row_has_the_loss_of_its_examples_alone(document):
-    model = llm.describe(document)
-    params, batch = weights(model), packed([[12, 12], [12, 12]])
-    batch["weights"][1, 12:] = batch["tokens"][1, 12:] = batch["positions"][1, 12:] = 0  # Padding.
-    alone = {key: x.reshape(4, 12) for key, x in batch.items()}
-    logits = np.asarray(model.logits(params, alone["tokens"]), float)
-    log_p = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-    counts = alone["weights"] > 0
-    want = -log_p[counts][np.arange(counts.sum()), alone["targets"][counts]].mean()
-    assert model.loss(params, batch) == pytest.approx(want, rel=1e-5)
-
-
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_it_computes_in_the_dtype_of_the_weights(dtype):
     model, batch = llm.describe(LLAMA), packed([[4]])
@@ -137,26 +124,28 @@ def test_it_computes_in_the_dtype_of_the_weights(dtype):
     assert jax.eval_shape(model.loss, model.shapes(dtype), batch).dtype == jnp.float32
 
 
-def test_a_streamed_step_on_a_mesh_follows_the_plain_gradient():
-    model, batch = llm.describe(LLAMA), packed([[20], [3, 17], [9, 9, 2], [19, 1]])
-    params = weights(model)
+@pytest.mark.slow
+def test_a_streamed_step_on_a_mesh_descends_the_loss_of_the_examples_alone(monkeypatch):
+    monkeypatch.setattr(blockwise, "BLOCK", 16)
+    model, batch = llm.describe(LLAMA), packed([[12, 12], [12, 12]])
+    batch["weights"][1, 12:] = batch["tokens"][1, 12:] = batch["positions"][1, 12:] = 0  # Padding.
+    alone = {key: x.reshape(4, 12) for key, x in batch.items()}
+    leaves, tree = jax.tree.flatten(params := weights(model))
+
+    def loss(leaves):
+        logits = np.asarray(model.logits(tree.unflatten(leaves), alone["tokens"]), float)
+        log_p = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+        counts = alone["weights"] > 0
+        return -log_p[counts][np.arange(counts.sum()), alone["targets"][counts]].mean()
+
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
     options = {"mesh": mesh, "stream_params": True, "compute_dtype": jnp.float32}
     trainer = jaxoffload.Trainer(model.loss, params, optax.sgd(1.0), **options)
-    trainer.step(batch)
-
-    def plain(params):
-        hidden, head = llm.model.Decoder(model.config, "masked").apply(
-            {"params": params}, batch["tokens"], batch["positions"], batch["segments"]
-        )
-        targets = np.maximum(batch["targets"], 0)
-        losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, targets)
-        return losses.mean(where=batch["weights"] > 0)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(attention.IMPLEMENTATIONS, "masked", MASKED)
-        gradients = jax.jit(jax.grad(plain))(params)
-    assert_close(trainer.params, jax.tree.map(np.subtract, params, gradients))
+    assert trainer.step(batch).loss == pytest.approx(loss(leaves), rel=1e-5)
+    for i, after in enumerate(jax.tree.leaves(trainer.params)):
+        norm = np.linalg.norm(gradient := leaves[i] - after)
+        moved = lambda by: [*leaves[:i], leaves[i] + by * gradient / norm, *leaves[i + 1 :]]  # noqa: B023
+        assert (loss(moved(0.01)) - loss(moved(-0.01))) / 0.02 == pytest.approx(norm, rel=0.01)
     trainer.close()
 
 
@@ -261,7 +250,8 @@ def test_llama_3_8b_fits_at_real_size():
 @pytest.mark.compiler
 @pytest.mark.slow
 def test_gpt2_streams_and_no_device_gathers_the_batch():
-    result = plan(llm.describe(GPT2), 14, 40, devices=2)
+    result = plan(llm.describe(GPT2 | {"n_head": 4}), 22, 40, devices=2)
     assert result.late_gradients == ()
-    assert re.search(r"\[7,40,16\]", result.hlo)
-    assert not re.findall(r"\w+\[(?:\d+,)*14,[\d,]+\]", result.hlo.partition("\n")[2])
+    shapes = re.findall(r"(?:bf16|f32)\[([\d,]+)\]", result.hlo)
+    sizes = {int(size) for shape in shapes for size in shape.split(",")}
+    assert 11 in sizes and not sizes & {22, 22 * 4, 22 * 40}

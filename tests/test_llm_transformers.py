@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import llm_models
 from jaxoffload import llm
@@ -78,6 +79,28 @@ def test_tiny_models_agree_both_ways(name, tmp_path):
     exported = assert_logits_agree(tmp_path / "ours", model, params, tokens)
     assert exported.generation_config.max_new_tokens == 9
     assert_tokenizers_agree(tmp_path / "ours", tokenizer)
+
+
+@pytest.mark.parametrize("name", ["llama3", "gpt2"])
+def test_a_packed_batch_has_the_loss_and_gradients_of_its_examples(name, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, lengths = llm.describe(TINY[name]), [[3, 20, 7], [30]]
+    params, batch = llm_models.weights(model), llm_models.packed(lengths)
+    loss, gradients = jax.jit(jax.value_and_grad(model.loss))(params, batch)
+    for folder, tree in {"weights": params, "gradients": gradients}.items():
+        llm.export(tmp_path / folder, model, tree, llm_models.tokenizer())
+
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "weights")
+    tokens, targets = (torch.tensor(batch[key]).long().ravel() for key in ("tokens", "targets"))
+    examples = tokens.split([length for row in lengths for length in row])
+    logits = torch.cat([theirs(example[None]).logits[0] for example in examples])
+    (want := torch.nn.functional.cross_entropy(logits, targets)).backward()
+    assert loss == pytest.approx(want.item(), rel=1e-5)
+    ours = safetensors.numpy.load_file(tmp_path / "gradients/model.safetensors")
+    for key, weight in theirs.named_parameters():
+        np.testing.assert_allclose(ours[key], weight.grad, 1e-4, 1e-5, False, err_msg=key)
 
 
 @pytest.mark.hub
