@@ -84,10 +84,11 @@ class PackedMaster {
   // The upper half becomes x rounded to bfloat16, and the residual the nearest that goes with it.
   void Encode(Span span, const Line& given) const {
     const Line x = WithNarrowNans(given);
-    Write(span, MakeLine([&](int v) {
-            const Words bits = Words(x[v]), upper = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
-            return upper + Words(Min(Ints(bits - upper) + 0x80, Ints{} + 0x7fff));
-          }));
+    const auto rounded = [&](int v) {
+      const Words bits = Words(x[v]), upper = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+      return upper + Words(Min(Ints(bits - upper) + 0x80, Ints{} + 0x7fff));
+    };
+    Write(span, MakeLine(rounded));
   }
 
  private:
@@ -171,7 +172,9 @@ struct AnyFormat {
 //            power of two near sqrt(nu) / 128, which nu's code gives without a square root.
 //
 // So |mu| / sqrt(nu) can be zero, or from 1/400 to 300. What is out of range, or NaN, saturates.
-// The codes are worked on in 16-bit lanes, as the upper halves of floats.
+// A third bit of mantissa for mu would lose that range, which betas near 1 need; one more for nu
+// would lose more of mu than it gains. The codes are worked on in 16-bit lanes, as the upper halves
+// of floats.
 class PackedMoments {
  public:
   static bool Accepts(const Task& task) {
@@ -179,7 +182,7 @@ class PackedMoments {
     return step.stochastic && leaf.moments[0].data && leaf.moments[0].dtype == DType::kUInt16 &&
            !leaf.moments[1].data;
   }
-  explicit PackedMoments(const Task& task, bool = false)
+  explicit PackedMoments(const Task& task, bool /*nans_are_narrow*/ = false)
       : words_(task.leaf.moments[0].data),
         stored_(task.leaf.stored_scale),
         next_(task.leaf.next_scale) {}
@@ -205,9 +208,10 @@ class PackedMoments {
   }
 
   void Store(Span span, const MomentLines<2>& moments, const RandomLine& random) const {
-    Write(
-        span, moments, [&](int v) { return random[v] & 0x1fffff; },
-        [&](int v) { return random[v] >> 12; });
+    // The bits that decide for mu are those that matter least for nu.
+    const auto mu_nudge = [&](int v) { return random[v] & 0x1fffff; };
+    const auto nu_nudge = [&](int v) { return random[v] >> 12; };
+    Write(span, moments, mu_nudge, nu_nudge);
   }
 
   // Load, but with the sign of a zero kept.
@@ -221,9 +225,9 @@ class PackedMoments {
   }
 
   void Encode(Span span, const MomentLines<2>& moments) const {
-    Write(
-        span, moments, [](int) { return Words{} + (1 << 20); },
-        [](int) { return Words{} + (1 << 19); });
+    const auto half_of_mu_step = [](int) { return Words{} + (1 << 20); };
+    const auto half_of_nu_step = [](int) { return Words{} + (1 << 19); };
+    Write(span, moments, half_of_mu_step, half_of_nu_step);
   }
 
  private:

@@ -52,7 +52,8 @@ struct Problem {
 
   std::string Run(const Step& step) const {
     // The positions cross a multiple of 2^32.
-    const Leaf leaf{size, grads, params, {mu, nu}, out, {.first = (1ULL << 32) - 11}};
+    const Array second = step.rule.moments == 2 ? nu : Array{};
+    const Leaf leaf{size, grads, params, {mu, second}, out, {.first = (1ULL << 32) - 11}};
     Update(step, {&leaf, 1});
     return params.Bits() + mu.Bits() + nu.Bits() + out.Bits();
   }
