@@ -36,8 +36,9 @@ if(JAXOFFLOAD_SIMDE)
   add_isa(avx512 -mavx2 -mfma -mf16c -Wno-psabi -Wno-ignored-attributes)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # The packed loop gains a tenth if GCC interleaves its long chains, and keeps constants in memory
-  # rather than building them anew from integer registers.
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # rather than building them anew from integer registers. Not in the C++ tests: with sanitizers,
+  # that scheduling takes minutes.
+  if(SKBUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     set(tuning -fschedule-insns -fsched-pressure -mtune-ctrl=^inter_unit_moves_to_vec)
   endif()
   add_isa(avx2 -mavx2 -mfma -mf16c ${tuning})

@@ -172,8 +172,8 @@ struct AnyFormat {
 //            power of two near sqrt(nu) / 128, which nu's code gives without a square root.
 //
 // So |mu| / sqrt(nu) can be zero, or from 1/400 to 300. What is out of range, or NaN, saturates.
-// A third bit of mantissa for mu would lose that range, which betas near 1 need; one more for nu
-// would lose more of mu than it gains. The codes are worked on in 16-bit lanes, as the upper halves
+// A third bit of mantissa for mu would lose that range, which betas near 1 need.
+// The codes are worked on in 16-bit lanes, as the upper halves
 // of floats.
 class PackedMoments {
  public:
