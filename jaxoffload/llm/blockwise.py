@@ -40,7 +40,9 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array)
     return jnp.einsum("nbhgqd->bnqhgd", out).reshape(rows, -1, heads, features)[:, :length]
 
 
-def _scores(query: jax.Array, key: jax.Array, first: jax.Array, i: int, j: int) -> jax.Array:
+def _scores(
+    query: jax.Array, key: jax.Array, first: jax.Array, i: jax.Array, j: jax.Array
+) -> jax.Array:
     """Of query block i against key block j, in float32."""
     size = key.shape[2]
     query_index, key_index = i * size + jnp.arange(size)[:, None], j * size + jnp.arange(size)
@@ -70,7 +72,7 @@ def _forward(
     def query_block(block: Arrays) -> Arrays:
         query, first, start, i = block
 
-        def key_block(j: int, running: Arrays) -> Arrays:
+        def key_block(j: jax.Array, running: Arrays) -> Arrays:
             out, total, peak = running
             scores = _scores(query, keys[j], first, i, j)
             new_peak = jnp.maximum(peak, scores.max(-1))
@@ -95,7 +97,7 @@ def _backward(saved: Arrays, d_outs: jax.Array) -> tuple[jax.Array | None, ...]:
         query, first, out, log_total, d_out, start, i = block
         mean = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
 
-        def key_block(j: int, running: Arrays) -> Arrays:
+        def key_block(j: jax.Array, running: Arrays) -> Arrays:
             d_query, d_keys, d_values = running
             weights = jnp.exp(_scores(query, keys[j], first, i, j) - log_total[..., None])
             d_weights = _product("bhgqd,bhkd->bhgqk", d_out, values[j])
@@ -112,9 +114,8 @@ def _backward(saved: Arrays, d_outs: jax.Array) -> tuple[jax.Array | None, ...]:
         return tuple(rest), d_query.astype(dtype)
 
     blocks = (queries, firsts, outs, log_totals, d_outs, *_key_ranges(firsts))
-    (d_keys, d_values), d_queries = jax.lax.scan(
-        query_block, (_zeros(keys), _zeros(values)), blocks
-    )
+    sums: Arrays = (_zeros(keys), _zeros(values))
+    (d_keys, d_values), d_queries = jax.lax.scan(query_block, sums, blocks)
     return d_queries, d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
 
 

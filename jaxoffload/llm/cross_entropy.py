@@ -50,7 +50,9 @@ def _over_chunks(
         return step(carry, chunk, offset + jnp.arange(CHUNK))
 
     carry, rows = jax.lax.scan(body, carry, jnp.arange(0, start, CHUNK))
-    return carry, None if last is None else jnp.concatenate([rows.reshape(start, -1), last])
+    if rows is None or last is None:
+        return carry, None
+    return carry, jnp.concatenate([rows.reshape(start, -1), last])
 
 
 def _forward(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> tuple[jax.Array, Arrays]:

@@ -30,7 +30,8 @@ class Source:
     """A model by the name that the user gave. Only the files that are asked for are downloaded."""
 
     def __init__(self, name: Location) -> None:
-        self.name, self._revision = os.fspath(name), None
+        self.name = os.fspath(name)
+        self._revision: str | None = None
         self._folder = Path(os.path.expanduser(self.name)).absolute()  # noqa: PTH111
         self._is_local = bool(self.name) and os.path.isdir(self._folder)  # noqa: PTH112
 
