@@ -60,7 +60,7 @@ def heats(size: int) -> dict[str, Heat]:
         f"{OURS}, fp32 gradients": partial(c.ours_packed, grad_dtype=jnp.float32),
         LIMIT: partial(c.memory_loop, traffic="packed"),
     }
-    # These two are slow and make temporaries, so they get smaller leaves and fewer of them.
+    # These two are slow, so they get a thirty-second of the parameters, in whole blocks.
     eight_bit = {OURS: c.ours_packed} | {
         name: partial(c.eight_bit, library=name) for name in ("torchao", "bitsandbytes")
     }
@@ -76,7 +76,7 @@ def heats(size: int) -> dict[str, Heat]:
         "mixed": on(flat(size), mixed),
         "mixed, bf16 state": on(flat(size), compact),
         "packed": on(flat(size), packed),
-        "packed, beside AdamW8bit": on(flat(max(size // 2**16, 16) * 2**12) * 4, eight_bit),
+        "packed, beside AdamW8bit": on(flat(max(size // 2**19, 16) * 2**12) * 4, eight_bit),
         "fp32": on(flat(size), float32 | {"PyTorch, unfused": partial(c.pytorch, foreach=False)}),
         "fp32, a tenth": on(flat(size // 10), float32),
         "fp32, GPT-2's leaves": on(tree, float32),
