@@ -52,6 +52,10 @@ endif()
 add_library(pipeline STATIC cpp/cuda/driver.cc cpp/cuda/pipeline.cc)
 target_link_libraries(pipeline PUBLIC kernel ${CMAKE_DL_LIBS})
 
+add_library(direct STATIC cpp/cuda/device.cc cpp/cuda/host_driver.cc cpp/direct/gate.cc
+                          cpp/direct/lane.cc cpp/direct/link.cc cpp/direct/sum.cc)
+target_link_libraries(direct PUBLIC pipeline)
+
 if(NOT SKBUILD)
   enable_testing()
   add_subdirectory(cpp/tests)
@@ -70,7 +74,7 @@ if(NOT JAXLIB_DIR)
 endif()
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS cpp/python/module.cc cpp/python/arrays.cc
-                    cpp/ffi/handlers.cc)
+                    cpp/python/direct.cc cpp/ffi/handlers.cc cpp/ffi/transfers.cc)
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-target_link_libraries(_native PRIVATE pipeline)
+target_link_libraries(_native PRIVATE direct)
 install(TARGETS _native LIBRARY DESTINATION jaxoffload)

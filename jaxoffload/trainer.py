@@ -94,7 +94,9 @@ class Trainer:
         trainable: A tree of booleans, a function from `params` to one, or a class of nodes, like
             `nnx.LoRAParam`.
         opt_state: An Optax state to continue from.
-        transfer: "pinned", or the slower "callback", which needs no pinned memory.
+        transfer: "pinned" leaves the copies to JAX. "direct" makes its own, which takes less host
+            memory and, with `stream_params`, hides the update behind the next forward pass: see
+            docs/direct.md. The slower "callback" needs no pinned memory.
         stream_params: Keeps the weights on the host too, and fetches each layer as it is needed.
         state_dtype: bfloat16 halves the moments. int8 packs both into two bytes and, with bfloat16
             compute, the master weights into one more than the device's. None follows the optimizer.
@@ -202,7 +204,7 @@ class Trainer:
 
     @property
     def transfer(self) -> str:
-        """The route in use, which is "callback" if pinning failed."""
+        """The route in use. If one fails, "direct" becomes "pinned", and that "callback"."""
         return self._pipeline.program.route.name
 
     @_guarded

@@ -1,6 +1,7 @@
 """A small model, and the plain Optax loop that the Trainer is held to."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ import optax
 import jaxoffload
 
 SHAPES = {"layers": (3, 8, 8), "bias": (3, 8), "head": (8, 5), "odd": (5,), "gain": ()}
+# So that the Trainer's tests can be run on another route.
+TRANSFER = os.environ.get("JAXOFFLOAD_TEST_TRANSFER", "pinned")
 
 
 def weights(seed=0):
@@ -41,7 +44,8 @@ grad = jax.jit(jax.grad(loss))
 def trainer(optimizer=None, loss_fn=loss, params=None, **options):
     optimizer = optimizer or jaxoffload.cpu_adamw(optax.linear_schedule(0.02, 0.005, 10))
     params = weights() if params is None else params
-    return jaxoffload.Trainer(loss_fn, params, optimizer, **{"compute_dtype": "float32", **options})
+    options = {"compute_dtype": "float32", "transfer": TRANSFER, **options}
+    return jaxoffload.Trainer(loss_fn, params, optimizer, **options)
 
 
 def train(trainer, data):

@@ -20,8 +20,6 @@ std::array<Array*, kArrays> ArraysOf(Leaf& leaf) {
   return arrays;
 }
 
-Address AddressOf(const void* pointer) { return reinterpret_cast<Address>(pointer); }
-
 }  // namespace
 
 // One GPU's resources. They are never released: freeing pinned memory waits for the whole device,

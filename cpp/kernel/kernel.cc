@@ -18,10 +18,6 @@
 namespace jaxoffload {
 namespace {
 
-// About 0.2 ms of work: long beside waking a thread, short enough that a busy core holds up no one.
-// Norms are summed chunk by chunk, so changing this changes their last bits.
-constexpr int64_t kChunkElements = 1 << 17;
-
 // Moments decay through the denormal range, where arithmetic takes a hundred times longer. XLA's
 // CPU backend flushes them too.
 class FlushDenormals {

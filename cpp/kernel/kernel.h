@@ -28,6 +28,10 @@ struct Array {
   DType dtype = DType::kFloat32;
 };
 
+// About 0.2 ms of work: long beside waking a thread, short enough that a busy core holds up no one.
+// Norms are summed chunk by chunk, so changing this changes their last bits.
+inline constexpr int64_t kChunkElements = 1 << 17;
+
 inline constexpr int kMaxMoments = 2;
 inline constexpr int kMaxCoefficients = 12;
 

@@ -16,6 +16,7 @@
 #include "kernel/loops.h"
 #include "kernel/thread_pool.h"
 #include "python/arrays.h"
+#include "python/direct.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -203,6 +204,7 @@ NB_MODULE(_native, module) {
 
   module.def("cpu_handler", [] { return nb::capsule(reinterpret_cast<void*>(JaxoffloadCpu)); });
   module.def("cuda_handler", [] { return nb::capsule(reinterpret_cast<void*>(JaxoffloadCuda)); });
+  DefineDirect(module);
 }
 
 }  // namespace jaxoffload

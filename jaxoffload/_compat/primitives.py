@@ -92,8 +92,11 @@ def behind_barrier(eqn: Equation) -> Sequence[bool]:
     return flags if isinstance(flags, tuple) else (flags,) * len(eqn.invars)
 
 
-def works_by_layer(eqn: Equation) -> bool:
-    """Whether the operation can be applied to each slice of its operand's first axis alone."""
-    if eqn.primitive.name == "transpose":
-        return eqn.params["permutation"][0] == 0
-    return eqn.primitive.name in ("convert_element_type", "copy", "name", SHARDING_CONSTRAINT)
+def axis_order(eqn: Equation) -> tuple[int, ...] | None:
+    """The operand's axes as the result has them, if the operation can be applied to any slice."""
+    name = eqn.primitive.name
+    if name == "transpose":
+        return tuple(eqn.params["permutation"])
+    if name in ("convert_element_type", "copy", "name", "stop_gradient", SHARDING_CONSTRAINT):
+        return tuple(range(eqn.invars[0].aval.ndim))
+    return None

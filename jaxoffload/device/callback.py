@@ -12,20 +12,21 @@ from jax.interpreters import mlir
 from numpy.typing import DTypeLike
 
 from jaxoffload._compat import internals
-from jaxoffload.device.route import Staged, by_device
+from jaxoffload.device.route import Arrival, JaxRoute, Landing, Staged, by_device
 from jaxoffload.state.host_array import HostArray
 from jaxoffload.state.layout import Layout
 
 WHOLE_LEAF = -1
 
 
-class CallbackRoute:
+class CallbackRoute(JaxRoute):
     """Matrices leave by callback, during backward. Vectors are not worth a stop of their own."""
 
     name: ClassVar[str] = "callback"
 
     def __init__(self, layouts: Sequence[Layout], dtype: DTypeLike) -> None:
-        self.layouts, self.dtype = layouts, dtype
+        super().__init__(layouts)
+        self.dtype = dtype
         self.arriving: list[HostArray] = []
 
     def send(self, leaf: int, grad: jax.Array, layer: jax.Array | None) -> jax.Array:
@@ -52,10 +53,10 @@ class CallbackRoute:
     def result_sharding(self, leaf: int) -> jax.NamedSharding | None:
         return None if _by_callback(self.layouts[leaf]) else self.layouts[leaf].host_sharding()
 
-    def expect(self) -> None:
+    def expect(self, landing: Landing | None) -> None:
         self.arriving[:] = [HostArray.zeros(layout, self.dtype) for layout in self.layouts]
 
-    def receive(self, results: Sequence[jax.Array]) -> list[HostArray]:
+    def receive(self, results: Sequence[jax.Array]) -> Arrival:
         jax.block_until_ready(results)
         grads, self.arriving[:] = self.arriving[:], []
         for layout, result, grad in zip(self.layouts, results, grads, strict=True):
@@ -63,12 +64,12 @@ class CallbackRoute:
                 shards = by_device(result)
                 for device, piece in zip(layout.mesh.local_devices, grad.pieces, strict=True):
                     piece[...] = jax.device_put(shards[device], _cpu())
-        return grads
+        return Arrival(grads)
 
     def stage(self, layout: Layout, dtype: DTypeLike) -> Staged:
         return Staged(HostArray.zeros(layout, dtype))
 
-    def upload(self, staged: Staged, layout: Layout) -> jax.Array:
+    def upload_leaf(self, staged: Staged, layout: Layout) -> jax.Array:
         return upload_pieces(staged.host.pieces, layout)
 
 

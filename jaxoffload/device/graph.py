@@ -37,8 +37,14 @@ class Node:
         return self.eqn is None
 
     @property
+    def axis_order(self) -> tuple[int, ...] | None:
+        """The operand's axes as the result has them, if this can be applied to any slice."""
+        return primitives.axis_order(self.eqn) if self.eqn else None
+
+    @property
     def works_by_layer(self) -> bool:
-        return self.eqn is not None and primitives.works_by_layer(self.eqn)
+        """Whether this can be applied to each slice of its operand's first axis alone."""
+        return (order := self.axis_order) is not None and order[:1] in ((), (0,))
 
     @property
     def scan(self) -> Scan | None:

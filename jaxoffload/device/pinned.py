@@ -10,19 +10,16 @@ from numpy.typing import DTypeLike
 
 from jaxoffload._types import Device
 from jaxoffload.device.compiling import jit_for
-from jaxoffload.device.route import Staged, by_device
+from jaxoffload.device.route import Arrival, JaxRoute, Staged, by_device
 from jaxoffload.kernel._memory import private_zeros
 from jaxoffload.state.host_array import HostArray
 from jaxoffload.state.layout import Layout
 
 
-class PinnedRoute:
+class PinnedRoute(JaxRoute):
     """Its memory comes from XLA's pinned pool, and each step's gradients are new arrays there."""
 
     name: ClassVar[str] = "pinned"
-
-    def __init__(self, layouts: Sequence[Layout]) -> None:
-        self.layouts = layouts
 
     def send(self, leaf: int, grad: jax.Array, layer: jax.Array | None) -> jax.Array:
         scattered = self.layouts[leaf].scatter(grad, layer=layer is not None)
@@ -31,11 +28,8 @@ class PinnedRoute:
     def result_sharding(self, leaf: int) -> jax.NamedSharding:
         return self.layouts[leaf].host_sharding("pinned_host")
 
-    def expect(self) -> None:
-        """XLA allocates the results itself."""
-
-    def receive(self, results: Sequence[jax.Array]) -> list[HostArray]:
-        return list(map(_view, results, self.layouts))
+    def receive(self, results: Sequence[jax.Array]) -> Arrival:
+        return Arrival(list(map(_view, results, self.layouts)))
 
     def stage(self, layout: Layout, dtype: DTypeLike) -> Staged:
         pinned = jax.make_array_from_callback(
@@ -45,7 +39,7 @@ class PinnedRoute:
         )
         return Staged(_view(pinned, layout), pinned)
 
-    def upload(self, staged: Staged, layout: Layout) -> jax.Array:
+    def upload_leaf(self, staged: Staged, layout: Layout) -> jax.Array:
         return jax.device_put(staged.handle, layout.host_sharding("device"), may_alias=False)
 
 
@@ -56,10 +50,10 @@ def self_test(device: Device) -> None:
     staged = route.stage(layout, np.float32)
     written = np.arange(layout.size, dtype=np.float32).reshape(layout.shape)
     staged.host.assign(written)
-    uploaded = route.upload(staged, layout).block_until_ready()
+    uploaded = route.upload_leaf(staged, layout).block_until_ready()
     staged.host.assign(-written)  # Must not reach what was uploaded.
 
-    (received,) = route.receive([_send_double(layout, device.platform)(uploaded)])
+    (received,) = route.receive([_send_double(layout, device.platform)(uploaded)]).grads
     if not np.array_equal(received.pieces[0], 2 * written):
         raise RuntimeError("values written to pinned memory did not come back from the device")
 

@@ -11,10 +11,10 @@ from jax.stages import Wrapped
 from jaxoffload import _trees
 from jaxoffload._compat import ordering
 from jaxoffload._types import LossFn, PyTree
-from jaxoffload.device import lookups, rewrite
+from jaxoffload.device import lookups
 from jaxoffload.device.arguments import Compilations, Constants, unwrap_arguments, wrap_arguments
 from jaxoffload.device.compiling import jit_for
-from jaxoffload.device.route import Route
+from jaxoffload.device.route import Launch, Route
 from jaxoffload.model import sharding
 from jaxoffload.model.leaves import Leaf, Model
 from jaxoffload.model.options import Options
@@ -25,12 +25,13 @@ EVALUATORS_KEPT = 16
 class Program:
     """Owns the compiled functions of one Trainer, and no training state. Use it from one thread.
 
-    The functions take the weights in the order of `model.arrays`; streamed ones are pinned. They
-    donate nothing, so a call that fails or is interrupted leaves its operands as they were.
+    The functions take the weights in the order of `model.arrays`; for streamed ones, the route's
+    handles. They donate nothing, so a call that fails or is interrupted leaves its operands as they
+    were.
 
     Attributes:
-        step: `step(weights, loss_scale, args)` returns what `route.send` gave for each trained
-            leaf, the loss, and the loss function's `aux`.
+        step: `step(weights, loss_scale, args)` returns what the route made of each gradient, the
+            loss, and the loss function's `aux`.
         late: Once `step` is traced, the names of the gradients that a loop builds up whole.
     """
 
@@ -40,18 +41,24 @@ class Program:
         self._jit = jit_for(model.platform)
         results = [route.result_sharding(i) for i in range(len(model.trained))]
         replicated = jax.NamedSharding(model.mesh, jax.P())
-        self.step = self._jit(self._step, out_shardings=(results, replicated, None))
+        self.step = self._jit(self._step, out_shardings=((results, replicated, None), None))
         self._evaluators: dict[Hashable, Wrapped] = {}
         self._constants = Constants()
         self._step_compilations = Compilations("the step")
         self._evaluate_compilations: dict[object, Compilations] = {}
 
-    def run(self, jitted: Wrapped, *operands: PyTree, args: PyTree) -> PyTree:
-        """Calls `step` or an evaluator, with the user's `args` last, and waits for it."""
+    def prepare(self, jitted: Wrapped, *operands: PyTree, args: PyTree) -> Launch:
+        """A call of `step` or an evaluator, with the user's `args` last."""
         place = functools.partial(sharding.place_argument, mesh=self.model.mesh)
         args = wrap_arguments(args, place, self._constants)
         with self.scope():
-            return jax.block_until_ready(jitted(*operands, args))
+            launch = self.route.prepare(jitted, *operands, args)
+
+        def launch_in_scope() -> PyTree:
+            with self.scope():
+                return launch()
+
+        return launch_in_scope
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """Lets the user's code name the mesh's axes."""
@@ -84,7 +91,7 @@ class Program:
             sharding=leaf.layout.device_sharding,
         )
 
-    def _step(self, weights: list[jax.Array], scale: jax.Array, args: PyTree) -> tuple[PyTree, ...]:
+    def _step(self, weights: list[jax.Array], scale: jax.Array, args: PyTree) -> PyTree:
         count = len(self.model.trained)
 
         def gradients(weights: list[jax.Array], scale: jax.Array, args: PyTree) -> PyTree:
@@ -98,12 +105,8 @@ class Program:
             grads, (loss, aux) = jax.grad(scaled_loss, has_aux=True)(weights[:count])
             return grads, loss, aux
 
-        sinks = {
-            i: rewrite.Sink(functools.partial(self.route.send, i), not leaf.layout.splits_layers)
-            for i, leaf in enumerate(self.model.trained)
-        }
         with self._step_compilations.tracing(args):
-            results, late = self._emit(gradients, weights, (scale, args), sinks)
+            results, late = self._emit(gradients, weights, (scale, args), count)
         self.late = [self.model.trained[i].name for i in late]
         return results
 
@@ -113,7 +116,7 @@ class Program:
         name = f"the function {getattr(fn, '__name__', type(fn).__name__)} given to evaluate"
         run = lambda weights, args: fn(self._params(weights), *unwrap_arguments(args))
         with self._evaluate_compilations.setdefault(code, Compilations(name)).tracing(args):
-            return self._emit(run, weights, (args,), {})[0]
+            return self._emit(run, weights, (args,), 0)[0]
 
     def _params(self, weights: Sequence[jax.Array]) -> PyTree:
         leaves = self.model.arrays
@@ -124,26 +127,28 @@ class Program:
         fn: Callable[..., PyTree],
         weights: list[jax.Array],
         rest: tuple[PyTree, ...],
-        sinks: dict[int, rewrite.Sink],
+        gradients: int,
     ) -> tuple[PyTree, list[int]]:
-        """Traces `fn(weights, *rest)` with its transfers. Returns what `rewrite.emit` does."""
-        leaves, late = self.model.arrays, list[int]()
+        """Traces `fn(weights, *rest)` with its transfers. Its first results may be gradients.
+
+        Returns the results with the route's receipt, and the numbers of the late gradients.
+        """
+        leaves, late, trees = self.model.arrays, list[int](), []
         types = list(map(self.device_type, leaves))
-        traced, results = jax.make_jaxpr(fn, return_shape=True)(types, *rest)
+        traced, shapes = jax.make_jaxpr(fn, return_shape=True)(types, *rest)
         jaxpr = lookups.sum_in_float32(traced)
 
         def emit(*operands: jax.Array) -> list[jax.Array]:
-            arguments: list[jax.Array | rewrite.Streamed] = list(operands)
-            for i, leaf in enumerate(leaves):
-                if leaf.is_streamed:
-                    arguments[i] = rewrite.Streamed(operands[i], leaf.layout, types[i].dtype)
-            values, late[:] = rewrite.emit(jaxpr, arguments, sinks)
+            results, late[:], receipt = self.route.emit(jaxpr, operands, leaves, gradients)
+            values, tree = jax.tree.flatten((results, receipt))
+            trees.append(tree)
             return values
 
         operands = jax.tree.leaves((weights, rest))
         is_ordered = ordering.has_ordered_effects(jaxpr)
         values = ordering.call(emit, *operands) if is_ordered else emit(*operands)
-        return jax.tree.structure(results).unflatten(values), late
+        results, receipt = trees.pop().unflatten(values)
+        return (jax.tree.structure(shapes).unflatten(results), receipt), late
 
 
 def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:

@@ -73,7 +73,7 @@ def emit(
             emitter.run(node, exits)
 
     sent = {way_out.result: emitter.values[value] for value, way_out in exits.items()}
-    late = [i for i in sinks if i not in sent and _comes_from_a_loop(graph.outputs[i])]
+    late = [i for i in sinks if i not in sent and comes_from_a_loop(graph.outputs[i])]
     for i in sorted(sinks.keys() - sent.keys()):
         sent[i] = sinks[i].send(jnp.asarray(emitter.on_device(graph.outputs[i])), None)
     results = [sent[i] if i in sent else emitter.on_device(v) for i, v in enumerate(graph.outputs)]
@@ -111,7 +111,7 @@ def _apply(nodes: Sequence[Node], x: jax.Array, layer: bool) -> jax.Array:
     return x
 
 
-def _comes_from_a_loop(result: Value) -> bool:
+def comes_from_a_loop(result: Value) -> bool:
     """Whether a loop made an array of the result's size, from which the result derives."""
     frontier, seen = [result], {result}
     while frontier:

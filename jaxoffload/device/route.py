@@ -1,47 +1,142 @@
 """What a way between the device and the host must offer."""
 
-from collections.abc import Sequence
+import abc
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
+from jax.stages import Wrapped
 from numpy.typing import DTypeLike
 
-from jaxoffload._types import Device
+from jaxoffload._compat.primitives import Jaxpr
+from jaxoffload._types import Device, PyTree
+from jaxoffload.device import rewrite
+from jaxoffload.kernel.link import Addition
+from jaxoffload.model.leaves import Leaf
 from jaxoffload.state.host_array import HostArray
 from jaxoffload.state.layout import Layout
+
+Launch: TypeAlias = Callable[[], PyTree]  # Runs a program, waits for it, and returns its results.
 
 
 @dataclass(eq=False)
 class Staged:
-    """A leaf of weights on its way up. Write it only while nothing is uploading or streaming it."""
+    """A leaf in the route's memory. Write it only while nothing is uploading or streaming it."""
 
     host: HostArray
-    handle: Any = None  # The same memory as a compiled step takes it, on a route that can stream.
+    handle: Any = None  # The same memory as `Route.prepare` takes it, on a route that can stream.
 
 
-class Route(Protocol):
-    """Leaves are numbered as in the layouts that the route was made with."""
+class Emitted(NamedTuple):
+    """A program that has been traced with its transfers."""
+
+    results: Sequence[jax.Array | None]
+    late: list[int]  # The gradients that a loop builds up whole on the device.
+    receipt: PyTree = None  # The program must return it beside its results.
+
+
+class Landing(NamedTuple):
+    """Where a route that writes sums is to put a step's gradients."""
+
+    sums: list[HostArray]
+    addition: Addition | None  # Without one they are stored as they are, in staged memory.
+    row_starts: list[list[np.ndarray]]  # By slot and leaf, for sums that are rounded at random.
+    measures: bool  # Whether the sums' norms are wanted.
+
+
+class Arrival(NamedTuple):
+    """The gradients of a finished step, or the sums that they went into."""
+
+    grads: list[HostArray]
+    squares: np.ndarray | None = None  # This process's share of their squared norms, if measured.
+
+
+class Route(abc.ABC):
+    """Leaves are numbered as in `model.arrays`. Only the main thread calls these methods."""
 
     name: ClassVar[str]
 
-    def send(self, leaf: int, grad: jax.Array, layer: jax.Array | None) -> jax.Array:
-        """Traced: sends a gradient, or one layer of it. The step must return the result."""
-
-    def result_sharding(self, leaf: int) -> jax.NamedSharding | None:
-        """The sharding with which the step returns it."""
-
-    def expect(self) -> None:
-        """Called before each step is dispatched."""
-
-    def receive(self, results: Sequence[jax.Array]) -> list[HostArray]:
-        """The gradients of a finished step. They stay valid for as long as they are referred to."""
-
+    @abc.abstractmethod
     def stage(self, layout: Layout, dtype: DTypeLike) -> Staged:
         """Zeroed memory to upload from."""
 
-    def upload(self, staged: Staged, layout: Layout) -> jax.Array:
+    @abc.abstractmethod
+    def upload(self, buffers: Sequence[Staged]) -> list[jax.Array]:
+        """The trained leaves as the devices compute with them. The copies may be under way."""
+
+    @abc.abstractmethod
+    def emit(
+        self, jaxpr: Jaxpr, operands: Sequence[jax.Array], leaves: Sequence[Leaf], gradients: int
+    ) -> Emitted:
+        """Traced: evaluates a jaxpr that takes the leaves first, and returns gradients first."""
+
+    def result_sharding(self, leaf: int) -> jax.NamedSharding | None:
+        """The sharding with which the step returns what `emit` made of a gradient."""
+        return None
+
+    def prepare(self, jitted: Wrapped, *operands: PyTree) -> Launch:
+        """A call of a program that takes the weights first, and returns results and a receipt."""
+        return lambda: jax.block_until_ready(jitted(*operands))[0]
+
+    def expect(self, landing: Landing | None) -> None:  # noqa: B027
+        """Called before each step is launched."""
+
+    @abc.abstractmethod
+    def receive(self, results: Sequence[jax.Array]) -> Arrival:
+        """The gradients of a finished step. They stay valid for as long as they are referred to."""
+
+    @property
+    def bytes_sent(self) -> int:
+        """By each device in the step that was traced last, besides the step's results."""
+        return 0
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back what it holds. Staged memory stays readable."""
+
+
+class JaxRoute(Route):
+    """A route on which JAX makes the copies, and each step's gradients are new arrays."""
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self.layouts = layouts  # Of the trained leaves.
+
+    @abc.abstractmethod
+    def send(self, leaf: int, grad: jax.Array, layer: jax.Array | None) -> jax.Array:
+        """Traced: sends a gradient, or one layer of it. The step must return the result."""
+
+    @abc.abstractmethod
+    def upload_leaf(self, staged: Staged, layout: Layout) -> jax.Array:
         """Starts a copy to the device, in the host's layout."""
+
+    def upload(self, buffers: Sequence[Staged]) -> list[jax.Array]:
+        pairs = zip(buffers, self.layouts, strict=True)
+        return [spread(self.upload_leaf(staged, layout), layout) for staged, layout in pairs]
+
+    def emit(
+        self, jaxpr: Jaxpr, operands: Sequence[jax.Array], leaves: Sequence[Leaf], gradients: int
+    ) -> Emitted:
+        arguments: list[jax.Array | rewrite.Streamed] = list(operands)
+        for i, leaf in enumerate(leaves):
+            if leaf.is_streamed:
+                arguments[i] = rewrite.Streamed(operands[i], leaf.layout, jaxpr.in_avals[i].dtype)
+        sinks = {
+            i: rewrite.Sink(functools.partial(self.send, i), not leaf.layout.splits_layers)
+            for i, leaf in enumerate(leaves[:gradients])
+        }
+        return Emitted(*rewrite.emit(jaxpr, arguments, sinks))
+
+
+def spread(pieces: jax.Array, layout: Layout) -> jax.Array:
+    """Each device has uploaded only its own piece, and gets the rest from the others."""
+    return pieces if layout.mesh.size == 1 else _all_gather(layout)(pieces).block_until_ready()
+
+
+@functools.lru_cache(maxsize=1024)
+def _all_gather(layout: Layout) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(layout.gather, out_shardings=layout.device_sharding)
 
 
 def by_device(array: jax.Array) -> dict[Device, jax.Array]:

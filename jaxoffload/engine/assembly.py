@@ -1,5 +1,6 @@
 """Builds a Trainer's parts, refusing what cannot work before the large allocations."""
 
+import dataclasses
 import logging
 import warnings
 from typing import Any, NamedTuple
@@ -10,16 +11,18 @@ from jaxoffload import _trees, fusion
 from jaxoffload._cluster import Cluster
 from jaxoffload._machine import format_bytes
 from jaxoffload._types import LossFn, Optimizer, PyTree
-from jaxoffload.device import pinned, pool
+from jaxoffload.device import direct_check, pinned, pool
 from jaxoffload.device.callback import CallbackRoute
+from jaxoffload.device.direct import DirectRoute
 from jaxoffload.device.program import Program
 from jaxoffload.device.route import Route, Staged
 from jaxoffload.engine import room
-from jaxoffload.engine.accumulator import Accumulator
+from jaxoffload.engine.accumulator import Accumulator, AddsAfterward, AddsOnArrival
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.engine.cores import CorePool
 from jaxoffload.engine.host_state import HostState
 from jaxoffload.engine.pipeline import Pipeline
+from jaxoffload.model.leaves import Model
 from jaxoffload.model.options import Options
 from jaxoffload.state.host_array import HostArray
 
@@ -52,12 +55,20 @@ def assemble(
 
     cluster = Cluster(model.mesh)
     cores = CorePool(cluster, model.mesh.local_devices)
+    if blueprint.is_direct and (failure := _try_direct(model, cluster)):
+        warnings.warn(
+            f"jaxoffload: transfer='direct' failed its self-test: {failure}. Using "
+            "transfer='pinned' if the host has room for that.",
+            stacklevel=3,
+        )
+        options = dataclasses.replace(options, transfer="pinned")
+        blueprint = Blueprint(params, optimizer, options)
     cluster.together(lambda: room.require(blueprint, cores.processes_on_host, cluster.size))
-    route, buffers, frozen = _connect(blueprint, cluster)
+    route, buffers, frozen = _connect(blueprint, cluster, cores)
     state = HostState(blueprint, buffers[0], frozen, cores, cluster)
     state.initialize(values, moments)
     program = Program(loss_fn, model, options, route)
-    accumulator = Accumulator(model, options, cores)
+    accumulator = _accumulator(blueprint, route, cores)
     return Pipeline(program, state, accumulator, buffers, frozen, cluster, blueprint.wear_notice())
 
 
@@ -74,8 +85,25 @@ def _match_state(opt_state: PyTree, blueprint: Blueprint) -> list[Any]:
         ) from None
 
 
-def _connect(blueprint: Blueprint, cluster: Cluster) -> _Transport:
+def _try_direct(model: Model, cluster: Cluster) -> str | None:
+    """Why the direct route does not work on some process's devices, if it does not."""
+    failure = None
+    try:
+        for device in model.mesh.local_devices:
+            if device.platform not in direct_check.TRUSTED_PLATFORMS:
+                direct_check.self_test(device)
+    except Exception as error:  # Whatever a backend raises, another route may still work.
+        failure = str(error) or type(error).__name__
+    return next(filter(None, cluster.share(failure)), None)
+
+
+def _connect(blueprint: Blueprint, cluster: Cluster, cores: CorePool) -> _Transport:
     model, options = blueprint.model, blueprint.options
+    if blueprint.is_direct:
+        direct = DirectRoute(model, options.compute_dtype)
+        cluster.together(lambda: direct.connect(blueprint.rings, cores.run))
+        return _stage(blueprint, direct)
+
     layouts = [leaf.layout for leaf in model.trained]
     if options.transfer == "pinned":
         transport, failure = None, None
@@ -108,3 +136,13 @@ def _stage(blueprint: Blueprint, route: Route) -> _Transport:
         for leaf, plane in zip(blueprint.model.frozen, blueprint.frozen_types, strict=True)
     ]
     return _Transport(route, buffers, frozen)
+
+
+def _accumulator(blueprint: Blueprint, route: Route, cores: CorePool) -> Accumulator:
+    allocate = route.stage if blueprint.stages_sums else lambda *x: Staged(HostArray.zeros(*x))
+    copies = [blueprint.sum_types] * blueprint.sum_copies
+    sums = [[allocate(*plane) for plane in planes] for planes in copies]
+    cores.touch(staged.host for own in sums for staged in own)
+    if blueprint.is_direct:
+        return AddsOnArrival(sums, blueprint.options.accumulate, cores, blueprint.model)
+    return AddsAfterward(sums, blueprint.options.accumulate, cores)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxoffload import _trees, fusion
 from jaxoffload._machine import format_bytes
 from jaxoffload._types import Optimizer, PyTree
+from jaxoffload.device.direct import Rings
 from jaxoffload.engine import encodings
-from jaxoffload.engine.accumulator import Accumulator
 from jaxoffload.engine.jitted import JittedOptimizer
 from jaxoffload.model.leaves import Model
 from jaxoffload.model.options import Options
@@ -50,6 +51,10 @@ class Blueprint:
         self.store: Store = DiskStore(options.state_dir) if options.state_dir else RamStore()
 
     @property
+    def is_direct(self) -> bool:
+        return self.options.transfer == "direct"
+
+    @property
     def copies(self) -> int:
         """Of the weights and of the gradients. With a delay, device and host each have theirs."""
         return 2 if self.options.delay else 1
@@ -65,12 +70,38 @@ class Blueprint:
         return [PlaneType(leaf.layout, _trees.stored_type(leaf.type).dtype) for leaf in leaves]
 
     @property
+    def sum_types(self) -> list[PlaneType]:
+        """One sum of a window's gradients. The direct route has no other place for a gradient."""
+        options = self.options
+        if options.accumulate == 1:
+            return self.weight_types if self.is_direct else []
+        dtype = jnp.bfloat16 if self.is_direct and options.state_dtype == jnp.int8 else np.float32
+        return [PlaneType(leaf.layout, np.dtype(dtype)) for leaf in self.model.trained]
+
+    @property
+    def sum_copies(self) -> int:
+        return self.copies if self.is_direct else 1
+
+    @property
+    def stages_sums(self) -> bool:
+        """Whether the device copies straight into them."""
+        return self.is_direct and self.options.accumulate == 1
+
+    @property
     def staged_types(self) -> list[PlaneType]:
-        """What the transport holds at its peak, in the order of allocation."""
-        frozen = zip(self.model.frozen, self.frozen_types, strict=True)
-        streamed = [plane for leaf, plane in frozen if leaf.is_streamed]
+        """What the transport holds at its peak, in the order of allocation, but for its rings."""
         weights = self.copies * self.weight_types
-        return weights + streamed + weights
+        gradients = weights if self.stages_sums or not self.is_direct else []
+        return weights + self._streamed_frozen_types + gradients
+
+    @property
+    def rings(self) -> Rings:
+        """What the direct route takes on each device, outside JAX's pool."""
+        if not self.is_direct:
+            return Rings()
+        trained = sum(piece_bytes(self.weight_types))
+        streamed = trained + sum(piece_bytes(self._streamed_frozen_types))
+        return Rings.of(trained, streamed if self.options.stream_params else 0)
 
     @property
     def stored_types(self) -> list[PlaneType]:
@@ -81,15 +112,15 @@ class Blueprint:
         return [PlaneType(leaf.layout, dtype) for leaf, planes in dtypes for dtype in planes]
 
     def footprint(self) -> Footprint:
-        model, options = self.model, self.options
+        model = self.model
         stored = self.store.size(total_bytes(self.stored_types))
-        staged = total_bytes(self.staged_types)
+        staged = total_bytes(self.staged_types) + self.rings.down * model.mesh.size
         moments = {i for own in self.encodings for indices, _ in own.moments for i in indices}
         others = [x for i, x in enumerate(jax.tree.leaves(self.state_types)) if i not in moments]
         host = (
             stored.ram
             + staged
-            + total_bytes(Accumulator.plane_types(model, options))
+            + total_bytes(self.sum_types) * self.sum_copies * (not self.stages_sums)
             + _trees.nbytes([others, [leaf.type for leaf in model.frozen if not leaf.is_streamed]])
             + self._unfused_bytes()
         )
@@ -119,6 +150,11 @@ class Blueprint:
             f"rated for {RATED_TERABYTES} TB written lasts {RATED_TERABYTES * 10**12 // written:,} "
             "such updates."
         )
+
+    @property
+    def _streamed_frozen_types(self) -> list[PlaneType]:
+        frozen = zip(self.model.frozen, self.frozen_types, strict=True)
+        return [plane for leaf, plane in frozen if leaf.is_streamed]
 
     def _unfused_bytes(self) -> int:
         if isinstance(self.recipe, fusion.Fused):

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
+import sys
 from collections import defaultdict
 
 import numpy as np
 
 from jaxoffload import fusion
 from jaxoffload.engine.cores import CorePool
-from jaxoffload.engine.optimizer import Gradient, HostOptimizer, StateGroup, Update
+from jaxoffload.engine.optimizer import Gradient, HostOptimizer, Pace, StateGroup, Update
 from jaxoffload.kernel import chunks
 from jaxoffload.model.leaves import Model
 from jaxoffload.state.encoded import Encoded
@@ -61,6 +62,7 @@ class FusedOptimizer(HostOptimizer):
         number: int,
         gradient: Gradient,
         out: list[HostArray],
+        pace: Pace | None,
     ) -> None:
         steps = {i: step for i, step in enumerate(now.leaves) if step is not None}
         bounds = {
@@ -93,8 +95,16 @@ class FusedOptimizer(HostOptimizer):
 
         def visit(loans: list[Loan]) -> None:
             self._cores.run(functools.partial(update_own, loans))
+            if pace:
+                for loan in loans:
+                    pace.release(loan.leaf, loan.chunk)
 
-        self._store.visit_all({i: leaf.planes for i, leaf in self._leaves.items()}, visit, True)
+        if pace:
+            for i in set(range(len(out))) - self._leaves.keys():  # They never move.
+                for chunk in out[i].chunks(sys.maxsize):
+                    pace.release(i, chunk)
+        planes = {i: leaf.planes for i, leaf in self._leaves.items()}
+        self._store.visit_all(planes, visit, write=True, order=pace.order if pace else None)
         for i, bound in bounds.items():
             self._leaves[i].moments[0].bound = bound
         for index, value in now.scalars.items():

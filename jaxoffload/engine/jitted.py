@@ -50,7 +50,7 @@ class JittedOptimizer(HostOptimizer):
     def prepare(self, updates: int, forecasts: bool) -> Update:
         return Update(None, functools.partial(self._update, forecasts))
 
-    def _update(self, forecasts: bool, gradient: Gradient, out: list[HostArray]) -> None:
+    def _update(self, forecasts: bool, gradient: Gradient, out: list[HostArray], _: object) -> None:
         params, grads = self._whole(self._master), self._whole(gradient.leaves)
         scale, loss = np.float32(gradient.scale), np.float32(gradient.loss)
         types, tree = jax.tree.flatten(self._types)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from jaxoffload.state.encoded import Encoded
 from jaxoffload.state.host_array import HostArray
-from jaxoffload.state.tensor import Tensor
+from jaxoffload.state.stores import Stretch
+from jaxoffload.state.tensor import Chunk, Tensor
 
 
 class Gradient(NamedTuple):
@@ -18,12 +19,20 @@ class Gradient(NamedTuple):
     loss: float
 
 
+class Pace(NamedTuple):
+    """For an update that the device follows closely."""
+
+    order: Sequence[Stretch]  # In which the device needs the weights.
+    release: Callable[[int, Chunk], None]  # Told of each chunk of a leaf that is done with.
+
+
 class Update(NamedTuple):
     """One update, with its schedules already read."""
 
     max_norm: float | None  # Of a clip that leads the chain, which the gate applies.
     # Updates the master weights and the state, and writes the device's next weights to the arrays.
-    run: Callable[[Gradient, list[HostArray]], None]
+    # Only a fused update keeps to a pace.
+    run: Callable[[Gradient, list[HostArray], Pace | None], None]
 
 
 class StateGroup(NamedTuple):

@@ -42,6 +42,8 @@ def require(blueprint: Blueprint, processes_here: int, processes: int) -> None:
     needed, baseline, advice = blueprint.footprint().host, 0, ""
     if model.platform == "cpu" and not options.stream_params:
         needed += total_bytes(blueprint.weight_types)  # The device's copy is in the same memory.
+    if model.platform == "cpu":
+        needed += sum(blueprint.rings) * model.mesh.size
     if model.platform == "gpu":
         slack, limit = pool_use(blueprint)
         needed += slack * model.mesh.size

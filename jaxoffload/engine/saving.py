@@ -51,7 +51,7 @@ def restore(pipeline: Pipeline, directory: str | os.PathLike[str], extra: PyTree
     stored.require_match(
         arrays | moments.expected,
         complete=("params", "opt_state"),
-        convertible=("opt_state",),
+        convertible=("opt_state", "accumulated"),
         stored=moments.stored_types,
     )
     restored = stored.extra(extra)
@@ -77,7 +77,7 @@ def _passing(pipeline: Pipeline, progress: Progress, in_flight: bool) -> Named:
     """What only a run that is in the middle of something has."""
     leaves, arrays = pipeline.state.model.trained, Named()
     if progress.window.weight:
-        arrays |= _named("accumulated", leaves, pipeline.accumulator.sums)
+        arrays |= _named("accumulated", leaves, pipeline.accumulator.sums(progress.windows))
     if in_flight:
         arrays |= _named("visible", leaves, progress.visible.arrays)
         arrays |= _named("latest", leaves, progress.latest.arrays)

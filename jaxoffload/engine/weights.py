@@ -1,7 +1,6 @@
 """The weights that the device computes with: their buffers on the host, and their way up."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -10,12 +9,11 @@ import numpy as np
 from jaxoffload import _machine
 from jaxoffload.device.callback import upload_pieces
 from jaxoffload.device.program import Program
-from jaxoffload.device.route import Staged
+from jaxoffload.device.route import Staged, spread
 from jaxoffload.kernel import chunks
 from jaxoffload.model.leaves import Leaf
 from jaxoffload.state.encoded import Encoded
 from jaxoffload.state.host_array import HostArray
-from jaxoffload.state.layout import Layout
 from jaxoffload.state.stores import Loan, Store
 
 TRIM_FROM_PARAMETERS = 1 << 22
@@ -69,28 +67,17 @@ class DeviceWeights:
         if self._trims:
             _machine.return_freed_memory()
         if not self._shown:
-            uploads = list(map(self._upload, model.trained, snapshot.buffers))
-            self._shown[snapshot] = jax.block_until_ready(uploads)
+            self._shown[snapshot] = self._upload(snapshot.buffers)
         return self._shown[snapshot] + self._frozen
 
-    def _upload(self, leaf: Leaf, staged: Staged) -> jax.Array:
-        if leaf.is_streamed:
-            return staged.handle
-        return _spread(self.program.route.upload(staged, leaf.layout), leaf.layout)
+    def _upload(self, buffers: list[Staged]) -> list[jax.Array]:
+        if self.program.options.stream_params:
+            return [staged.handle for staged in buffers]
+        return jax.block_until_ready(self.program.route.upload(buffers))
 
     def _upload_frozen(self, leaf: Leaf, staged: Staged) -> jax.Array:
         if leaf.is_streamed:
             return staged.handle
         dtype = self.program.device_type(leaf).dtype
         pieces = [np.asarray(piece, dtype) for piece in staged.host.pieces]
-        return _spread(upload_pieces(pieces, leaf.layout), leaf.layout).block_until_ready()
-
-
-def _spread(pieces: jax.Array, layout: Layout) -> jax.Array:
-    """Each device has uploaded only its own piece, and gets the rest from the others."""
-    return pieces if layout.mesh.size == 1 else _all_gather(layout)(pieces).block_until_ready()
-
-
-@functools.lru_cache(maxsize=1024)
-def _all_gather(layout: Layout) -> Callable[[jax.Array], jax.Array]:
-    return jax.jit(layout.gather, out_shardings=layout.device_sharding)
+        return spread(upload_pieces(pieces, leaf.layout), leaf.layout).block_until_ready()

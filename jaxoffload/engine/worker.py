@@ -4,14 +4,13 @@ A signal handler may run, and raise, between any two calls on the main thread. S
 over by a single assignment, and waited for on a `SimpleQueue`, which holds no lock in Python.
 """
 
-import contextlib
-import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
+from jaxoffload._signals import signals_deferred
 from jaxoffload.engine.progress import Progress
 from jaxoffload.engine.results import Phase, timed
 
@@ -75,7 +74,7 @@ class Worker:
         if job.work is None:
             return
         if self._inline:
-            with _signals_deferred():
+            with signals_deferred():
                 _run(job, self._phases)
         else:
             self._queue.put(job)
@@ -103,17 +102,3 @@ def _stop(queue: SimpleQueue[_Job | None], thread: threading.Thread) -> None:
     queue.put(None)
     if thread is not threading.current_thread():
         thread.join()
-
-
-@contextlib.contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Keeps Python's handlers, which run on the main thread, from tearing a job there."""
-    arrived: list[int] = []
-    with contextlib.ExitStack() as stack:
-        stack.callback(lambda: list(map(signal.raise_signal, arrived)))
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.valid_signals():
-                if callable(handler := signal.getsignal(number)):
-                    stack.callback(signal.signal, number, handler)
-                    signal.signal(number, lambda number, _: arrived.append(number))
-        yield

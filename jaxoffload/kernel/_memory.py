@@ -35,12 +35,22 @@ def private_zeros(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
     return _allocate(shape, dtype, is_inherited=False)
 
 
-def _allocate(shape: int | Sequence[int], dtype: DTypeLike, is_inherited: bool) -> np.ndarray:
+def private_pages(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Like `private_zeros`, but even a small array shares no page, so that it can be pinned."""
+    return _allocate(shape, dtype, is_inherited=False, mapped_from=1)
+
+
+def _allocate(
+    shape: int | Sequence[int],
+    dtype: DTypeLike,
+    is_inherited: bool,
+    mapped_from: int = OWN_MAPPING_FROM,
+) -> np.ndarray:
     dimensions = tuple(map(operator.index, np.atleast_1d(np.array(shape, object))))
     if any(length < 0 for length in dimensions):
         raise ValueError(f"shape {dimensions} has a negative length")
     size = math.prod(dimensions) * np.dtype(dtype).itemsize
-    if size < OWN_MAPPING_FROM:
+    if size < mapped_from:
         memory = np.zeros(size + CACHE_LINE, np.uint8)
         start = -memory.ctypes.data % CACHE_LINE
     else:

@@ -1,5 +1,5 @@
-"""The capsules that XLA's FFI registers. cpp/ffi/handlers.h describes the calls."""
+"""The capsules that XLA's FFI registers. The headers in cpp/ffi describe the calls."""
 
-from jaxoffload._native import cpu_handler, cuda_handler
+from jaxoffload._native import cpu_handler, cuda_handler, transfer_handlers
 
-__all__ = ["cpu_handler", "cuda_handler"]
+__all__ = ["cpu_handler", "cuda_handler", "transfer_handlers"]

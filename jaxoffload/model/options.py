@@ -70,10 +70,12 @@ class Options:
         require_count("accumulate", self.accumulate, least=1)
         if not isinstance(self.delay, Delay | None):
             raise TypeError(f"delay must be jaxoffload.Delay(...) or None, not {self.delay!r}")
-        if self.transfer not in ("pinned", "callback"):
-            raise ValueError(f"transfer must be 'pinned' or 'callback', not {self.transfer!r}")
-        if self.stream_params and self.transfer != "pinned":
-            raise ValueError("stream_params=True needs transfer='pinned'")
+        if self.transfer not in ("pinned", "direct", "callback"):
+            raise ValueError(
+                f"transfer must be 'pinned', 'direct' or 'callback', not {self.transfer!r}"
+            )
+        if self.stream_params and self.transfer == "callback":
+            raise ValueError("stream_params=True needs transfer='pinned' or 'direct'")
         if self.mesh is None and self.param_specs is not None:
             raise ValueError("param_specs needs a mesh")
 

@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from jaxoffload._compat import internals
 from jaxoffload.device.compiling import GPU_COMPILER_OPTIONS
-from jaxoffload.ffi import calls
+from jaxoffload.ffi import calls, transfers
 from jaxoffload.planner import gpus
 
 PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
@@ -97,6 +97,7 @@ def _child() -> None:
     folder, gpu, devices = sys.argv[1:]
     jax.devices()  # Discovers the plugin.
     calls.register_for_cuda()
+    transfers.register(is_cuda=True)
     with mlir.make_ir_context():
         module = mlir.ir.Module.parse(Path(folder, "module").read_bytes())
         Path(folder, "result").write_text(json.dumps(compile_here(module, gpu, int(devices))))

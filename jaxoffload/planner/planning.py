@@ -10,9 +10,10 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxoffload import _trees, fusion
 from jaxoffload._types import LossFn, Optimizer, PyTree
-from jaxoffload.device import pool
+from jaxoffload.device import direct, pool
 from jaxoffload.device.pinned import PinnedRoute
 from jaxoffload.device.program import Program, wrap_arguments
+from jaxoffload.device.route import Route
 from jaxoffload.engine import room
 from jaxoffload.engine.blueprint import Blueprint, piece_bytes
 from jaxoffload.model import sharding
@@ -46,7 +47,7 @@ def plan(
     trainer_options.pop("opt_state", None)  # Its values change no size.
     mesh = _abstract_mesh(trainer_options.pop("mesh", None), devices)
     options = Options(**trainer_options, mesh=mesh)
-    if options.transfer != "pinned":
+    if options.transfer == "callback":
         raise ValueError(
             "transfer='callback' cannot be planned: host callbacks compile only on a real GPU. "
             "Plan with transfer='pinned'; the host bytes are the same, with none of them pinned."
@@ -57,7 +58,10 @@ def plan(
     with jax.set_mesh(None):
         blueprint = Blueprint(params, optimizer, options)
         model = blueprint.model
-        program = Program(loss_fn, model, options, PinnedRoute([x.layout for x in model.trained]))
+        route: Route = PinnedRoute([leaf.layout for leaf in model.trained])
+        if blueprint.is_direct:
+            route = direct.DirectRoute(model, options.compute_dtype)
+        program = Program(loss_fn, model, options, route)
         compiled = compiler.compile_for_gpu(_trace(program, args), gpu, model.mesh.size)
     result = _summarize(blueprint, program, target, compiled)
     if not quiet:
@@ -81,10 +85,12 @@ def _abstract_mesh(mesh: Any, devices: int | None) -> AbstractMesh | None:
 def _trace(program: Program, args: Any) -> Any:
     mesh = program.model.mesh
 
-    def weight(leaf: Leaf) -> jax.ShapeDtypeStruct:
+    def weight(leaf: Leaf) -> jax.ShapeDtypeStruct | np.ndarray:
         on_device = program.device_type(leaf)
         if not leaf.is_streamed:
             return on_device
+        if program.options.transfer == "direct":
+            return direct.ABSENT
         dtype = leaf.type.dtype if leaf in program.model.frozen else on_device.dtype
         pinned = leaf.layout.host_sharding("pinned_host")
         return jax.ShapeDtypeStruct(leaf.layout.host_shape, dtype, sharding=pinned)
@@ -126,7 +132,7 @@ def _summarize(
     scratch = compiled.pinned_scratch_bytes * devices
     overhead = (pool_use.slack + pool.BASELINE_BYTES) * devices
     return Plan(
-        device_bytes=max(compiled.device_bytes, uploading),
+        device_bytes=max(compiled.device_bytes, uploading) + sum(blueprint.rings),
         host_bytes=footprint.host + scratch + overhead,
         pinned_bytes=footprint.staged + scratch,
         hlo=compiled.hlo,
@@ -134,7 +140,7 @@ def _summarize(
         devices=devices,
         parameters=sum(leaf.layout.size for leaf in model.trained),
         resident_weight_bytes=resident,
-        bytes_down=compiled.pinned_result_bytes,
+        bytes_down=compiled.pinned_result_bytes + program.route.bytes_sent,
         bytes_up=uploaded // devices,
         bytes_without_offload=(
             compiled.device_bytes - resident + on_each_device(model.arrays) + trained + state

@@ -35,8 +35,9 @@ class Layout:
     def _split_further(self) -> PartitionSpec | None:
         axes = axes_by_dimension(self.spec, len(self.shape))
         taken = {name for names in axes for name in names}
-        # The first dimension comes last: it may count layers, which travel one at a time.
-        order = sorted(range(len(axes)), key=lambda dimension: dimension == 0)
+        # Last come dimensions that may count layers, which travel one at a time: the first, and
+        # before it any that is shorter than the first.
+        order = sorted(range(len(axes)), key=lambda d: (d == 0, self.shape[d] < self.shape[0]))
         for name, size in self.mesh.shape.items():
             if name in taken or size == 1:
                 continue

@@ -13,6 +13,17 @@ from jaxoffload.state.tensor import Chunk, Tensor
 
 Batch = Sequence[tuple[Tensor, Chunk]]
 
+# A sweep in a given order follows it this closely, in batches that still keep many threads busy.
+ORDERED_CHUNK_ELEMENTS, ORDERED_BATCH_ELEMENTS = 1 << 22, 1 << 24
+
+
+class Stretch(NamedTuple):
+    """Consecutive elements of each of a leaf's pieces."""
+
+    leaf: int
+    begin: int
+    end: int
+
 
 class PlaneType(NamedTuple):
     """A plane that has not been allocated."""
@@ -68,9 +79,20 @@ class Store(abc.ABC):
         leaves: Mapping[int, Sequence[Tensor]],
         visit: Callable[[list[Loan]], None],
         write: bool,
+        order: Sequence[Stretch] | None = None,
     ) -> None:
-        """Sweeps all of each leaf's planes, a batch of chunks at a time."""
-        groups = list(self._group_chunks({leaf: planes[0] for leaf, planes in leaves.items()}))
+        """Sweeps all of each leaf's planes, a batch of chunks at a time. `order` comes first."""
+        tensors = {leaf: planes[0] for leaf, planes in leaves.items()}
+        size = most = self.batch_elements
+        if order is not None:
+            size = min(most, ORDERED_CHUNK_ELEMENTS)
+        chunks = [
+            (leaf, chunk) for leaf, tensor in tensors.items() for chunk in tensor.chunks(size)
+        ]
+        if order is not None:
+            slots = len({chunk.slot for _, chunk in chunks})
+            chunks, most = _in_order(chunks, order, size), min(most, slots * ORDERED_BATCH_ELEMENTS)
+        groups = list(_grouped(chunks, most))
 
         def lend(number: int, arrays: list[np.ndarray]) -> None:
             rest = iter(arrays)
@@ -80,19 +102,6 @@ class Store(abc.ABC):
             [(plane, chunk) for i, chunk in group for plane in leaves[i]] for group in groups
         ]
         self.sweep(batches, lend, write)
-
-    def _group_chunks(self, leaves: Mapping[int, Tensor]) -> Iterator[list[tuple[int, Chunk]]]:
-        group: list[tuple[int, Chunk]] = []
-        room = self.batch_elements
-        for leaf, tensor in leaves.items():
-            for chunk in tensor.chunks(self.batch_elements):
-                if chunk.size > room:
-                    yield group
-                    group, room = [], self.batch_elements
-                group.append((leaf, chunk))
-                room -= chunk.size
-        if group:
-            yield group
 
     def close(self, wanted: Sequence[Tensor]) -> None:  # noqa: B027
         """Gives back all but RAM. The `wanted` planes stay readable if the host has the room."""
@@ -114,3 +123,27 @@ class RamStore(Store):
     ) -> None:
         for number, batch in enumerate(batches):
             visit(number, [cast(HostArray, plane).view(chunk) for plane, chunk in batch])
+
+
+def _in_order(
+    chunks: list[tuple[int, Chunk]], order: Sequence[Stretch], size: int
+) -> list[tuple[int, Chunk]]:
+    """Sorts chunks that begin at multiples of `size` by the first stretch that touches them."""
+    ranks: dict[tuple[int, int], int] = {}
+    for leaf, begin, end in order:
+        for start in range(begin - begin % size, end, size):
+            ranks.setdefault((leaf, start), len(ranks))
+    return sorted(chunks, key=lambda pair: ranks.get((pair[0], pair[1].begin), len(ranks)))
+
+
+def _grouped(chunks: list[tuple[int, Chunk]], most: int) -> Iterator[list[tuple[int, Chunk]]]:
+    group: list[tuple[int, Chunk]] = []
+    room = most
+    for leaf, chunk in chunks:
+        if chunk.size > room:
+            yield group
+            group, room = [], most
+        group.append((leaf, chunk))
+        room -= chunk.size
+    if group:
+        yield group

@@ -1,0 +1,50 @@
+// One GPU, and host memory that is pinned for it.
+#pragma once
+
+#include <sys/types.h>
+
+#include "cuda/driver.h"
+
+namespace jaxoffload::cuda {
+
+// A GPU's primary context, which is also XLA's. Like XLA, we never release it.
+struct Device {
+  Device(Driver driver, int ordinal);
+
+  // A forked child has neither the parent's context nor its threads, and must release nothing.
+  bool IsInherited() const;
+
+  Driver call;
+  Context context = nullptr;
+  pid_t process;
+};
+
+// Makes a device's context the current one on this thread. If that fails, so do the calls within.
+class ContextScope {
+ public:
+  explicit ContextScope(const Device& device)
+      : call_(device.call), is_pushed_(call_.push_context.function(device.context) == 0) {}
+  ContextScope(const ContextScope&) = delete;
+  ~ContextScope() {
+    Context popped;
+    if (is_pushed_) call_.pop_context.function(&popped);
+  }
+
+ private:
+  const Driver& call_;
+  const bool is_pushed_;
+};
+
+// Keeps memory pinned. It must outlive all copies from and to that memory.
+class Pin {
+ public:
+  Pin(const Device& device, void* memory, size_t bytes);
+  Pin(const Pin&) = delete;
+  ~Pin();
+
+ private:
+  const Device device_;
+  void* const memory_;
+};
+
+}  // namespace jaxoffload::cuda

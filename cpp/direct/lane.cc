@@ -1,0 +1,112 @@
+#include "direct/lane.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+namespace jaxoffload::direct {
+namespace {
+
+using cuda::Driver;
+
+// 0.3 ms on a fast link, which is long beside the calls, and a chunk each for 64 threads to add.
+constexpr int64_t kPieceBytes = 16 << 20;
+constexpr int64_t kLargestPitch = INT32_MAX;  // Every GPU's CU_DEVICE_ATTRIBUTE_MAX_PITCH.
+
+int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+}  // namespace
+
+Lane::Lane(const cuda::Device& device, int64_t ring_bytes)
+    : device_(device), ring_bytes_(ring_bytes) {
+  if (ring_bytes < kLeastBytes || ring_bytes % kLeastBytes) {
+    throw std::invalid_argument("a ring's size must be a multiple of 1 KiB");
+  }
+  const cuda::ContextScope scope(device_);
+  try {
+    device_.call(&Driver::allocate, &ring_, ring_bytes);
+    device_.call(&Driver::create_stream, &stream_, cuda::kNonBlockingStream);
+    for (cuda::Event& event : events_) {
+      device_.call(&Driver::create_event, &event, cuda::kBlockingEvent | cuda::kUntimedEvent);
+    }
+  } catch (...) {
+    Free();
+    throw;
+  }
+}
+
+Lane::~Lane() {
+  const cuda::ContextScope scope(device_);
+  Free();
+}
+
+void Lane::Free() {
+  for (const cuda::Event event : events_) {
+    if (event) device_.call.destroy_event.function(event);
+  }
+  if (stream_) device_.call.destroy_stream.function(stream_);
+  if (ring_) device_.call.free.function(ring_);
+}
+
+void Lane::Clear() {
+  pieces_.clear();
+  starts_.clear();
+  end_ = 0;
+}
+
+void Lane::Append(const Transfer& transfer, int64_t element_bytes) {
+  const auto [first, rows, width, pitch] = transfer.region;
+  const int64_t most = std::min(kPieceBytes, ring_bytes_ / 4) / element_bytes;
+  const int64_t rows_each =
+      pitch * element_bytes > kLargestPitch ? 1 : std::max<int64_t>(most / width, 1);
+  Transfer part = transfer;
+  for (int64_t row = 0; row < rows; row += rows_each) {
+    for (int64_t column = 0; column < width; column += most) {
+      part.region = {first + row * pitch + column, std::min(rows_each, rows - row),
+                     std::min(most, width - column), pitch};
+      Place(part, element_bytes);
+    }
+  }
+}
+
+void Lane::Place(const Transfer& part, int64_t element_bytes) {
+  const int64_t bytes = RoundUp(part.region.size() * element_bytes, kAlignment);
+  const int64_t start =
+      end_ % ring_bytes_ + bytes > ring_bytes_ ? RoundUp(end_, ring_bytes_) : end_;
+  end_ = start + bytes;
+  const int64_t overtaken = std::ranges::lower_bound(starts_, end_ - ring_bytes_) - starts_.begin();
+  const int64_t needs = std::max(overtaken, std::ssize(pieces_) + 1 - kMostPieces);
+  pieces_.push_back({part, element_bytes, start % ring_bytes_, needs});
+  starts_.push_back(start);
+}
+
+cuda::StridedCopy Lane::StridedUp(int64_t piece, const void* host, int64_t pitch) const {
+  const Region& region = pieces_[piece].transfer.region;
+  const size_t element = pieces_[piece].element_bytes, width = region.width * element;
+  return {.from = {.memory_type = cuda::kHostMemory, .host = host, .pitch = pitch * element},
+          .to = {.memory_type = cuda::kDeviceMemory, .device = place(piece), .pitch = width},
+          .width = width,
+          .rows = static_cast<size_t>(region.rows)};
+}
+
+void Lane::CopyUp(int64_t piece, const void* host, int64_t pitch) const {
+  const Region& region = pieces_[piece].transfer.region;
+  if (region.rows == 1 || region.width == pitch) {
+    return device_.call(&Driver::copy_to_device, place(piece), host, pieces_[piece].bytes(),
+                        stream_);
+  }
+  const cuda::StridedCopy copy = StridedUp(piece, host, pitch);
+  device_.call(&Driver::copy_strided, &copy, stream_);
+}
+
+void Lane::CopyDown(int64_t piece, void* host, int64_t pitch) const {
+  const Region& region = pieces_[piece].transfer.region;
+  if (region.rows == 1 || region.width == pitch) {
+    return device_.call(&Driver::copy_to_host, host, place(piece), pieces_[piece].bytes(), stream_);
+  }
+  cuda::StridedCopy copy = StridedUp(piece, host, pitch);
+  std::swap(copy.from, copy.to);
+  device_.call(&Driver::copy_strided, &copy, stream_);
+}
+
+}  // namespace jaxoffload::direct

@@ -1,0 +1,80 @@
+// Carries one device's weights up and its gradients down, on behalf of a compiled program.
+//
+// XLA may reuse a buffer as soon as the call that names it has run on XLA's stream. So that stream
+// only copies between XLA's buffer and a ring of ours, and the slow copy has a stream of its own:
+//
+//   fetch   weights --our stream--> ring --XLA's stream--> the call's result
+//   send    the call's operand --XLA's stream--> ring --our stream--> host ring --a thread--> sum
+//
+// XLA makes the calls ahead of the device, so they cannot read a layer's index. Instead they come
+// in a known order, which also tells what to prefetch. A call blocks while the gate is closed or
+// the ring is full; neither needs XLA or Python to clear.
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+
+#include "direct/gate.h"
+#include "direct/lane.h"
+#include "direct/sum.h"
+
+namespace jaxoffload::direct {
+
+// All methods throw std::exception if they fail. It must not be destroyed in a forked child.
+class Link {
+ public:
+  // `host_ring` is pinned, and mirrors the device's ring for gradients. The thread that adds them
+  // runs on the caller's cores.
+  Link(const cuda::Device& device, int64_t up_bytes, std::span<char> host_ring);
+  ~Link();
+
+  void Begin(Run run);
+
+  // The program's calls. `buffer` is in device memory.
+  void Fetch(cuda::Stream stream, int site, void* buffer, int64_t bytes);
+  void Send(cuda::Stream stream, int site, const void* buffer, int64_t bytes);
+
+  // Ends the run, and returns the sums' squared norms. Even if it throws, as it does for a run that
+  // was cut short, nothing touches the run's arrays afterwards.
+  std::vector<double> Finish();
+
+  bool has_written();  // To the sums, since the last `Begin`.
+  Gate& gate() { return gate_; }
+  const cuda::Device& device() const { return device_; }
+
+ private:
+  template <typename Body>
+  void Call(cuda::Stream stream, int site, bool is_fetch, int64_t bytes, Body body);
+  int64_t ElementBytes(const Transfer& transfer) const;
+  void Upload();
+  void Download(cuda::Stream stream, cuda::Address source);
+  void Receive();
+  void Fail(std::exception_ptr error);
+
+  const cuda::Device device_;
+  const std::span<char> host_ring_;
+  Lane up_, down_;
+  Gate gate_;
+
+  std::mutex calling_;  // Held throughout each call, `Begin` and `Finish`. It guards this group.
+  bool is_running_ = false;
+  Run run_;
+  std::optional<Sum> sum_;
+  size_t calls_ = 0;
+  int64_t uploaded_ = 0, fetched_ = 0;  // Pieces that have been queued into the ring, and out.
+  bool has_written_ = false;
+
+  std::mutex mutex_;  // Guards this group, which the receiver shares.
+  std::condition_variable changed_;
+  int64_t sent_ = 0, received_ = 0;
+  std::exception_ptr failure_;  // The run's first.
+  bool is_stopping_ = false;
+
+  std::thread receiver_;
+};
+
+}  // namespace jaxoffload::direct

@@ -1,0 +1,37 @@
+// Adds a run's gradients to their sums as they arrive, and takes the norms of those.
+#pragma once
+
+#include <vector>
+
+#include "direct/transfer.h"
+
+namespace jaxoffload::direct {
+
+// A norm is taken for each of the kernel's chunks once its last term is in, while it is still in
+// the cache. So it has the bits of SquaredNorm, however the gradient was cut on its way.
+class Sum {
+ public:
+  // Throws std::invalid_argument unless the transfers suit the landing. `run` must outlive it.
+  explicit Sum(const Run& run);
+
+  // Whether the part is to be copied straight into its sum.
+  bool LandsInPlace(const Transfer& part) const { return !landing_.accumulates && part.term == 0; }
+
+  // `values` are the part's elements, one after another, unless it has landed in place.
+  void Add(const Transfer& part, void* values);
+
+  std::vector<double> SquaredNorms() const;  // Of each leaf, if the landing measures them.
+
+ private:
+  struct Chunk {
+    int64_t missing;  // Elements still to arrive, over all terms.
+    double squared_norm = 0;
+  };
+
+  void AddToChunk(const Transfer& part, Array values, int64_t chunk);
+
+  const Landing& landing_;
+  std::vector<std::vector<Chunk>> chunks_;  // By leaf.
+};
+
+}  // namespace jaxoffload::direct

@@ -1,0 +1,56 @@
+// What one run of a compiled program moves between a device and the host.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernel/kernel.h"
+
+namespace jaxoffload::direct {
+
+// Elements of a host array: `rows` runs of `width`, which start `pitch` apart. On the device they
+// lie one after another. A layer has one row, unless the stack's layer axis is not its first.
+struct Region {
+  int64_t size() const { return rows * width; }
+  int64_t end() const { return first + (rows - 1) * pitch + width; }
+
+  int64_t first, rows, width, pitch;
+};
+
+inline constexpr int kFetch = -1;
+
+// One custom call, as it will be made.
+struct Transfer {
+  int site;  // The call's number in the program's text. In a loop, it makes many transfers.
+  int leaf;
+  int term;  // kFetch, or which of the terms of the leaf's gradient is sent.
+  Region region;
+};
+
+// This device's share of a leaf, on the host.
+struct HostArray {
+  Array array{};
+  int64_t size = 0;
+  Positions positions{};  // For a sum that is rounded stochastically.
+};
+
+// What becomes of a run's gradients. Without `sums` they are dropped.
+struct Landing {
+  std::vector<HostArray> sums{};
+  DType dtype = DType::kFloat32;  // Of the gradients.
+  // If set, `scale` times each gradient is added to its sum, or replaces it with `overwrite`.
+  // Otherwise the gradient is stored as it is, and the sums must be pinned and of its dtype.
+  bool accumulates = false;
+  float scale = 1;
+  bool overwrite = true;
+  uint64_t count = 0;     // Keys the stochastic rounding. Each run needs another.
+  bool measures = false;  // Whether to take the norms of the sums.
+};
+
+struct Run {
+  std::vector<Transfer> transfers{};  // In the order of the calls.
+  std::vector<HostArray> weights{};   // Pinned.
+  Landing landing{};
+};
+
+}  // namespace jaxoffload::direct

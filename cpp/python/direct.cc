@@ -1,0 +1,172 @@
+#include "python/direct.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <stdexcept>
+
+#include "direct/link.h"
+#include "ffi/transfers.h"
+#include "python/arrays.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace jaxoffload {
+namespace {
+
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using RowStarts = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+// The named tuples of jaxoffload/kernel/link.py.
+using PyTransfer = std::tuple<int, int, int, int64_t, int64_t, int64_t, int64_t>;
+using PyAddition = std::tuple<float, bool, uint64_t>;
+
+// Pinning and unpinning take long, and may wait for the device, so both release the GIL.
+class PyPin {
+ public:
+  PyPin(const cuda::Device& device, Bytes memory) : memory_(memory) {
+    const nb::gil_scoped_release unlocked;
+    pin_.emplace(device, memory_.data(), memory_.size());
+  }
+  ~PyPin() { Close(); }
+
+  void Close() {
+    const nb::gil_scoped_release unlocked;
+    pin_.reset();
+  }
+
+ private:
+  const Bytes memory_;
+  std::optional<cuda::Pin> pin_;
+};
+
+// Holds on to a run's arrays from `Begin` to `Finish`.
+class PyLink {
+ public:
+  PyLink(const cuda::Device& device, int64_t up_bytes, Bytes host_ring) : host_ring_(host_ring) {
+    const std::span ring(reinterpret_cast<char*>(host_ring_.data()), host_ring_.size());
+    const nb::gil_scoped_release unlocked;
+    link_ = std::make_shared<direct::Link>(device, up_bytes, ring);
+  }
+
+  ~PyLink() {
+    if (link_->device().IsInherited()) {
+      new std::shared_ptr(link_);  // Its thread is not in this process, and cannot be joined.
+      return;
+    }
+    if (borrowed_) {
+      try {
+        Finish();
+      } catch (const std::exception&) {  // Nobody is left to tell.
+      }
+    }
+    const nb::gil_scoped_release unlocked;
+    link_.reset();
+  }
+
+  void Begin(const std::vector<PyTransfer>& transfers, const nb::list& weights,
+             const nb::list& sums, const std::vector<RowStarts>& row_starts, nb::handle like,
+             const std::optional<PyAddition>& addition, bool measures) {
+    if (borrowed_) throw std::invalid_argument("the last run has not finished");
+    auto borrowed = std::make_unique<BorrowedArrays>(true);
+    const auto borrow = [&](const char* name, nb::handle array, Access access) {
+      borrowed->StartGroup();
+      const Array elements = borrowed->Borrow(name, array, access, kFloats);
+      return direct::HostArray{elements, borrowed->Size()};
+    };
+
+    direct::Run run;
+    direct::Landing& landing = run.landing;
+    for (const auto& [site, leaf, term, first, rows, width, pitch] : transfers) {
+      run.transfers.push_back({site, leaf, term, {first, rows, width, pitch}});
+    }
+    for (const nb::handle x : weights) run.weights.push_back(borrow("weights", x, Access::kRead));
+    for (const nb::handle x : sums) landing.sums.push_back(borrow("sums", x, Access::kWrite));
+    for (size_t i = 0; i < row_starts.size(); ++i) {
+      direct::HostArray& sum = landing.sums.at(i);
+      const int64_t rows = row_starts[i].size();
+      if (rows == 0 || sum.size % rows) throw std::invalid_argument("a sum's rows are unequal");
+      sum.positions = {0, row_starts[i].data(), sum.size / rows};
+    }
+    landing.dtype = borrow("like", like, Access::kRead).array.dtype;
+    landing.accumulates = addition.has_value();
+    if (addition) std::tie(landing.scale, landing.overwrite, landing.count) = *addition;
+    landing.measures = measures;
+    borrowed->RefuseOverlaps();
+
+    Attach(link_);
+    try {
+      link_->Begin(std::move(run));
+    } catch (...) {
+      Detach(*link_);
+      throw;
+    }
+    borrowed_ = std::move(borrowed);
+    row_starts_ = row_starts;
+  }
+
+  std::vector<double> Finish() {
+    const std::unique_ptr<BorrowedArrays> borrowed = std::move(borrowed_);
+    const nb::gil_scoped_release unlocked;
+    Detach(*link_);
+    return link_->Finish();
+  }
+
+  bool has_written() { return link_->has_written(); }
+  direct::Gate& gate() { return link_->gate(); }
+
+ private:
+  const Bytes host_ring_;
+  std::shared_ptr<direct::Link> link_;
+  std::unique_ptr<BorrowedArrays> borrowed_;
+  std::vector<RowStarts> row_starts_;
+};
+
+template <auto kHandler>
+nb::capsule Capsule() {
+  return nb::capsule(reinterpret_cast<void*>(kHandler));
+}
+
+}  // namespace
+
+void DefineDirect(nb::module_& module) {
+  nb::set_leak_warnings(false);  // JAX's caches keep a Trainer alive until after this module ends.
+
+  nb::class_<cuda::Device>(module, "Device")
+      .def(
+          "__init__",
+          [](cuda::Device* self, bool is_cuda, int ordinal) {
+            new (self) cuda::Device(is_cuda ? cuda::LoadDriver() : cuda::HostDriver(), ordinal);
+          },
+          "is_cuda"_a, "ordinal"_a);
+
+  nb::class_<PyPin>(module, "Pin", nb::is_weak_referenceable())
+      .def(nb::init<const cuda::Device&, Bytes>(), "device"_a, "memory"_a.noconvert())
+      .def("close", &PyPin::Close);
+
+  nb::class_<PyLink>(module, "Link")
+      .def(nb::init<const cuda::Device&, int64_t, Bytes>(), "device"_a, "up_bytes"_a,
+           "host_ring"_a.noconvert())
+      .def("begin", &PyLink::Begin, "transfers"_a, "weights"_a, "sums"_a, "row_starts"_a, "like"_a,
+           "addition"_a.none(), "measures"_a)
+      .def("finish", &PyLink::Finish)
+      .def("has_written", &PyLink::has_written)
+      .def("close_gate", [](PyLink& link) { link.gate().Close(); })
+      .def("open_gate", [](PyLink& link) { link.gate().Open(); })
+      .def("fail_gate", [](PyLink& link, std::string reason) { link.gate().Fail(reason); })
+      .def("release", [](PyLink& link, int leaf, int64_t begin, int64_t end) {
+        link.gate().Release(leaf, begin, end);
+      });
+
+  module.def("transfer_handlers", [](bool is_cuda) {
+    return is_cuda ? std::tuple(Capsule<JaxoffloadFetchCuda>(), Capsule<JaxoffloadSendCuda>())
+                   : std::tuple(Capsule<JaxoffloadFetchCpu>(), Capsule<JaxoffloadSendCpu>());
+  });
+}
+
+}  // namespace jaxoffload

@@ -1,0 +1,248 @@
+"""The direct route: our own copies, through memory that we own. See docs/direct.md."""
+
+import collections
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple, Self, TypeAlias
+
+import jax
+import numpy as np
+from jax.stages import Wrapped
+from numpy.typing import DTypeLike
+
+from jaxoffload._compat.primitives import Jaxpr
+from jaxoffload._machine import format_bytes
+from jaxoffload._signals import signals_deferred
+from jaxoffload._types import Device, PyTree
+from jaxoffload.device import direct_rewrite
+from jaxoffload.device.compiling import jit_for
+from jaxoffload.device.itinerary import Courier, Itinerary
+from jaxoffload.device.route import Arrival, Emitted, Landing, Launch, Route, Staged
+from jaxoffload.ffi import transfers
+from jaxoffload.kernel import link
+from jaxoffload.kernel._memory import private_pages
+from jaxoffload.model.leaves import Leaf, Model
+from jaxoffload.state.host_array import HostArray
+from jaxoffload.state.layout import Layout
+from jaxoffload.state.tensor import Chunk
+
+# Transfers overlap with compute if a ring holds one layer, so it takes this share of the weights.
+RING_SHARE = 16
+LEAST_RING_BYTES, MOST_RING_BYTES = 64 << 10, 512 << 20
+UPLOAD_RING_BYTES = 32 << 20  # Enough to keep the link busy, where nothing is prefetched.
+
+ABSENT = np.zeros(0, np.float32)  # What a program takes in place of a streamed leaf.
+
+ByTeam: TypeAlias = Callable[[Callable[[list[int]], None]], object]  # As `CorePool.run`.
+
+# A custom call finds its link by its device, so Trainers on several threads take turns there.
+_turns: dict[Device, threading.Lock] = collections.defaultdict(threading.Lock)
+
+
+class Rings(NamedTuple):
+    """Their bytes on each device. The host has a pinned twin of `down`."""
+
+    up: int = 0
+    down: int = 0
+
+    @classmethod
+    def of(cls, trained: int, streamed: int) -> Self:
+        """For so many bytes of weights on each device's behalf."""
+
+        def ring(weights: int) -> int:
+            units = max(-(-weights // (RING_SHARE * LEAST_RING_BYTES)), 1)
+            return min(units * LEAST_RING_BYTES, MOST_RING_BYTES)
+
+        up = ring(streamed) if streamed else min(ring(trained), UPLOAD_RING_BYTES)
+        return cls(up, ring(trained))
+
+
+class DirectRoute(Route):
+    """Writes gradients into the pipeline's sums during backward, and can stream behind an update.
+
+    It traces as it is. To run anything it must be connected.
+
+    Attributes:
+        itinerary: Of the step that was traced or launched last.
+    """
+
+    name: ClassVar[str] = "direct"
+
+    def __init__(self, model: Model, dtype: DTypeLike) -> None:
+        self._model, self._dtype = model, np.dtype(dtype)
+        self.itinerary = Itinerary()
+        self._links: dict[int, link.Link] = {}  # By slot.
+        self._pins: weakref.WeakSet[link.Pin] = weakref.WeakSet()
+        self._landing: Landing | None = None
+        self._arrival = Arrival([])
+        fetch_all = functools.partial(_fetch_all, [x.layout for x in model.trained], self._dtype)
+        shardings = [leaf.layout.device_sharding for leaf in model.trained]
+        self._upload = jit_for(model.platform)(fetch_all, out_shardings=(shardings, None))
+
+    def connect(self, rings: Rings, by_team: ByTeam) -> None:
+        """Allocates the rings. Each device's memory and thread are on its own team's cores."""
+        is_cuda, devices = self._model.platform != "cpu", self._model.mesh.local_devices
+        transfers.register(is_cuda)
+        self._devices = [
+            link.Device(is_cuda, x.local_hardware_id if is_cuda else x.id) for x in devices
+        ]
+        self._by_team = by_team
+        self._rings = [private_pages(rings.down, np.uint8) for _ in devices]
+        self._ring_pins = self._pin(self._rings)
+
+        def open_links(slots: list[int]) -> None:
+            for slot in slots:
+                self._links[slot] = link.Link(self._devices[slot], rings.up, self._rings[slot])
+
+        try:
+            by_team(open_links)
+        except RuntimeError as error:
+            raise MemoryError(
+                f"transfer='direct' needs {format_bytes(sum(rings))} of each GPU's memory outside "
+                f"JAX's pool, but {error}. Lower XLA_CLIENT_MEM_FRACTION to leave that much."
+            ) from None
+
+    def stage(self, layout: Layout, dtype: DTypeLike) -> Staged:
+        host = HostArray([private_pages(layout.piece_shape, dtype) for _ in self._devices], layout)
+        return Staged(host, _Pinned(host, self._pin(host.pieces)))
+
+    def upload(self, buffers: Sequence[Staged]) -> list[jax.Array]:
+        return self.prepare(self._upload, [staged.handle for staged in buffers])()
+
+    def emit(
+        self, jaxpr: Jaxpr, operands: Sequence[jax.Array], leaves: Sequence[Leaf], gradients: int
+    ) -> Emitted:
+        arguments: list[jax.Array | direct_rewrite.Streamed] = list(operands)
+        for i, leaf in enumerate(leaves):
+            if leaf.is_streamed:
+                dtype = self._dtype if i < len(self._model.trained) else leaf.type.dtype
+                arguments[i] = direct_rewrite.Streamed(i, dtype, (*range(leaf.type.ndim),))
+        courier = Courier([leaf.layout for leaf in leaves])
+        results, late, ticket = direct_rewrite.emit(jaxpr, arguments, gradients, courier)
+        if gradients:
+            self.itinerary = courier.itinerary
+        return Emitted(results, late, (ticket, courier.itinerary))
+
+    def prepare(self, jitted: Wrapped, *operands: PyTree) -> Launch:
+        """Compiles now, since a launch cannot be interrupted."""
+        weights, *rest = operands
+        sources = [x.host if isinstance(x, _Pinned) else None for x in weights]
+        operands = ([ABSENT if isinstance(x, _Pinned) else x for x in weights], *rest)
+        traced = jitted.trace(*operands)
+        _, (_, itinerary) = traced.out_info
+        placement = tuple(getattr(x, "sharding", None) for x in jax.tree.leaves(operands))
+        if placement not in itinerary.executables:
+            itinerary.executables[placement] = traced.lower().compile()
+        call = functools.partial(itinerary.executables[placement], *operands)
+        return functools.partial(self._launch, call, itinerary, sources)
+
+    def expect(self, landing: Landing | None) -> None:
+        self._landing = landing
+
+    def receive(self, results: Sequence[jax.Array]) -> Arrival:
+        """They are in the landing's sums already, which the next step writes again."""
+        return self._arrival
+
+    @property
+    def bytes_sent(self) -> int:
+        sends = (x for x in self.itinerary.transfers if x.term != link.FETCH)
+        return sum(x.rows * x.width for x in sends) * self._dtype.itemsize
+
+    @property
+    def has_written(self) -> bool:
+        """Whether the last launch, which may have failed, changed any of its sums."""
+        return any(own.has_written() for own in self._links.values())
+
+    def close_gate(self) -> None:
+        """From now on, a transfer of a trained leaf waits until its elements are released."""
+        for slot, own in self._links.items():
+            own.close_gate()
+            for i, leaf in enumerate(self._model.frozen, len(self._model.trained)):
+                self.release(i, Chunk(slot, 0, leaf.layout.size + self._model.mesh.size))
+
+    def release(self, leaf: int, chunk: Chunk) -> None:
+        """From any thread, like `open_gate`."""
+        self._links[chunk.slot].release(leaf, chunk.begin, chunk.end)
+
+    def open_gate(self, failure: str | None = None) -> None:
+        """With a `failure`, transfers fail until it is opened again."""
+        for own in self._links.values():
+            own.open_gate() if failure is None else own.fail_gate(failure)
+
+    def close(self) -> None:
+        self._links, self._rings, self._arrival = {}, [], Arrival([])
+        for pin in list(self._pins):
+            pin.close()
+        self._ring_pins = []
+
+    def _pin(self, pieces: Sequence[np.ndarray]) -> list[link.Pin]:
+        pins: list[link.Pin] = []
+
+        def pin(slots: list[int]) -> None:
+            for slot in slots:
+                if (memory := pieces[slot].reshape(-1).view(np.uint8)).size:
+                    pins.append(link.Pin(self._devices[slot], memory))
+
+        try:
+            self._by_team(pin)
+        except RuntimeError as error:
+            raise MemoryError(
+                f"transfer='direct' cannot pin {format_bytes(pieces[0].nbytes)} more of host "
+                f"memory: {error}"
+            ) from None
+        self._pins.update(pins)
+        return pins
+
+    def _launch(
+        self, call: Callable[[], PyTree], itinerary: Itinerary, sources: list[HostArray | None]
+    ) -> PyTree:
+        with signals_deferred(), contextlib.ExitStack() as stack:
+            landing, self._landing = self._landing or Landing([], None, [], False), None
+            for device in sorted(self._model.mesh.local_devices, key=lambda device: device.id):
+                stack.enter_context(_turns[device])
+            running: list[link.Link] = []
+            stack.callback(_abandon, running)
+            for slot, own in sorted(self._links.items()):
+                own.begin(
+                    itinerary.transfers,
+                    weights=[ABSENT if x is None else x.pieces[slot] for x in sources],
+                    sums=[x.pieces[slot] for x in landing.sums],
+                    row_starts=landing.row_starts[slot] if landing.row_starts else [],
+                    like=np.zeros(0, self._dtype),
+                    addition=landing.addition,
+                    measures=landing.measures,
+                )
+                running.append(own)
+            results, _ = jax.block_until_ready(call())
+            squares = [running.pop(0).finish() for _ in self._links]
+            if landing.sums:
+                self.itinerary = itinerary
+            self._arrival = Arrival(landing.sums, np.sum(squares, 0) if landing.measures else None)
+            return results
+
+
+class _Pinned(NamedTuple):
+    """A staged leaf's handle. Its memory stays pinned for as long as this lives."""
+
+    host: HostArray
+    pins: list[link.Pin]
+
+
+def _abandon(running: list[link.Link]) -> None:
+    """Ends runs that have failed. The error that is on its way already says why."""
+    for own in running:
+        with contextlib.suppress(RuntimeError, ValueError):
+            own.finish()
+
+
+def _fetch_all(layouts: Sequence[Layout], dtype: np.dtype, _: PyTree) -> PyTree:
+    courier, ticket, weights = Courier(layouts), transfers.first_ticket(), []
+    for leaf, layout in enumerate(layouts):
+        if layout.size:
+            courier.book([site := courier.site(leaf)])
+            ticket, fetched = courier.fetch(site, ticket, dtype)
+        weights.append(fetched if layout.size else jax.numpy.zeros(layout.shape, dtype))
+    return weights, (ticket, courier.itinerary)
