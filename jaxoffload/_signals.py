@@ -1,6 +1,7 @@
 """Stretches of code that a signal must not tear."""
 
 import contextlib
+import itertools
 import signal
 import threading
 from collections.abc import Iterator
@@ -15,8 +16,9 @@ def signals_deferred() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: list(map(signal.raise_signal, arrived)))
         if threading.current_thread() is threading.main_thread():
-            handlers = zip(_SIGNALS, map(signal.getsignal, _SIGNALS), strict=True)
-            for number, handler in filter(lambda pair: callable(pair[1]), handlers):
+            handlers = list(map(signal.getsignal, _SIGNALS))
+            pairs = zip(_SIGNALS, handlers, strict=True)
+            for number, handler in itertools.compress(pairs, map(callable, handlers)):
                 stack.callback(signal.signal, number, handler)
                 signal.signal(number, lambda number, _: arrived.append(number))
         yield

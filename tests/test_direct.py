@@ -2,8 +2,8 @@
 
 import functools
 import gc
-import os
 import threading
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -212,8 +212,8 @@ def test_trainers_on_two_threads_take_turns():
 
 def test_closing_ends_the_threads_and_keeps_the_weights():
     def threads():
-        names = (f"/proc/self/task/{task}/comm" for task in os.listdir("/proc/self/task"))
-        return sum(open(name).read() == "jaxoffload-sum\n" for name in names)  # noqa: SIM115
+        names = Path("/proc/self/task").glob("*/comm")
+        return sum(name.read_text() == "jaxoffload-sum\n" for name in names)
 
     options = {"stream_params": True, "state_dtype": "int8", "compute_dtype": "bfloat16"}
     gc.collect()

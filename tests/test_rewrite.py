@@ -16,6 +16,7 @@ from support import assert_close
 LAYERS, WIDTH = 3, 8
 TOKENS = np.array([1, 4, 4, 0])
 ROUTES = [{}, {"stream_params": True}, {"transfer": "callback"}]
+ROUTES += [{"transfer": "direct", "stream_params": True}]
 
 WRAPPERS = {
     "remat": jax.checkpoint,

@@ -17,6 +17,7 @@ from problems import batches, loss, state_of, train, trainer, weights
 from support import assert_same_bits, run_code
 
 ROUTES = [{}, {"transfer": "callback"}, {"stream_params": True}]
+ROUTES += [{"transfer": "direct", "stream_params": True}]
 PATIENCE = 60
 
 

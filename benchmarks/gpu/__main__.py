@@ -13,10 +13,25 @@ from typing import Any
 
 import gpt
 
-ROUTES = ("optax", "recipe", "dropin", "synchronous", "delayed", "streamed")
+ROUTES = (
+    "optax",
+    "recipe",
+    "dropin",
+    "synchronous",
+    "delayed",
+    "streamed",
+    "direct",
+    "hidden",
+    "packed",
+)
 UNTIMED = ("parity", *(f"planned {route}" for route in ROUTES[3:]))
 CAPPED = ("capped optax", "capped synchronous")
-TIMED = ("transfers", "gradient_alone", *(f"training {route}" for route in ROUTES))
+TIMED = (
+    "transfers",
+    "transfers direct",
+    "gradient_alone",
+    *(f"training {route}" for route in ROUTES),
+)
 EXTRA = ("training compact", "training callback")
 CAPPED_BATCH_SIZE = 2
 DEFAULT_FRACTION = 0.75  # Of the GPU, that JAX takes.
@@ -64,10 +79,16 @@ def compare(report: dict[str, Any]) -> dict[str, float]:
     """Ratios across parts, for those that ran."""
     ratios = {}
     for route in ROUTES:
-        measured = report.get(f"training {route}", {}).get("peak_device_bytes")
-        if measured and (planned := report.get(f"planned {route}", {}).get("device_bytes")):
-            ratios[f"{route}: peak over plan"] = measured / planned
+        run, plan = (report.get(f"{part} {route}", {}) for part in ("training", "planned"))
+        for size, name in (("device_bytes", "peak"), ("host_bytes", "host peak")):
+            if run.get(f"peak_{size}") and plan.get(size):
+                ratios[f"{route}: {name} over plan"] = run[f"peak_{size}"] / plan[size]
     floor, delayed = (report.get(part, {}) for part in ("gradient_alone", "training delayed"))
+    for route in ("hidden", "packed"):
+        if "step_seconds" in floor and (
+            step := report.get(f"training {route}", {}).get("step_seconds")
+        ):
+            ratios[f"{route}: step over gradient"] = step / floor["step_seconds"]
     if (
         "step_seconds" in floor
         and "step_seconds" in delayed

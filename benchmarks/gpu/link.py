@@ -15,12 +15,13 @@ from benchmarks.gpu.workload import Workload
 ROUNDS = 7
 
 
-def transfers(workload: Workload) -> dict[str, float]:
+def transfers(workload: Workload, transfer: str = "pinned") -> dict[str, float]:
     """GB/s for the model's tree of leaves, under a loss whose gradient takes no time to compute."""
     size = 2 * workload.parameters
     loss = lambda params: sum(jnp.sum(x, dtype=jnp.float32) for x in jax.tree.leaves(params))
     rates = dict(zip(("raw_down", "raw_up"), _raw_rates(min(size, 1 << 29)), strict=True))
-    with jaxoffload.Trainer(loss, workload.params(), jaxoffload.cpu_adam()) as trainer:
+    params, optimizer = workload.params(), jaxoffload.cpu_adam()
+    with jaxoffload.Trainer(loss, params, optimizer, transfer=transfer) as trainer:
         steps = [trainer.step() for _ in range(ROUNDS)][2:]
     rates["weight_bytes"] = size
     rates["down"] = size / statistics.median(step.device_time for step in steps) / 1e9

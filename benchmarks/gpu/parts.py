@@ -64,7 +64,7 @@ def parity(_: Workload) -> Findings:
         options |= {"compute_dtype": "float32", "clip_norm": CLIP_NORM}
         with jaxoffload.Trainer(loss, start, adamw(**settings), **options) as trainer:
             if trainer.transfer != options.get("transfer", "pinned"):
-                raise RuntimeError("pinning failed")
+                raise RuntimeError(f"the Trainer fell back to transfer={trainer.transfer!r}")
             for batch in batches:
                 trainer.step(batch)
         return trainer.params
@@ -80,6 +80,9 @@ def parity(_: Workload) -> Findings:
         "unfused": (train(optax.adamw), prompt),
         "delayed": (train(delay=delay), late),
         "streamed": (train(delay=delay, stream_params=True), late),
+        "direct": (train(transfer="direct"), prompt),
+        "hidden": (train(transfer="direct", stream_params=True), prompt),
+        "direct, delayed": (train(transfer="direct", delay=delay, stream_params=True), late),
     }
     errors = {
         name: float(np.max([np.abs(got[key] - want[key]).max() for key in start]))
@@ -117,6 +120,10 @@ def gradient_alone(workload: Workload) -> Findings:
 def training(workload: Workload, route: str) -> Findings:
     trainer, batch, results = workload.start(route), workload.batch(), []
 
+    options = TRAINER_OPTIONS.get(route, {})
+    if options.get("transfer") == "direct" and trainer.transfer != "direct":
+        raise RuntimeError("the direct route failed its self-test")
+
     def step() -> jax.Array:
         results.append(trainer.step(batch))
         if route not in TRAINER_OPTIONS:
@@ -124,6 +131,8 @@ def training(workload: Workload, route: str) -> Findings:
         return results[-1].loss
 
     findings = _measure(workload, step)
+    if findings["peak_device_bytes"] and route in TRAINER_OPTIONS:
+        findings["peak_device_bytes"] += workload.ring_bytes(route)  # Outside JAX's pool.
     if not findings["last_loss"] < findings["first_loss"]:
         raise RuntimeError(f"the loss did not fall: {findings}")
     for phase in ("device", "transfer", "update", "wait") if route in TRAINER_OPTIONS else ():
@@ -150,7 +159,8 @@ def _measure(workload: Workload, step: Callable[[], jax.Array]) -> Findings:
         start = time.perf_counter()
         losses.append(float(step()))
         times.append(time.perf_counter() - start)
-    seconds = statistics.median(times[WARM_UP_STEPS:])
+    # By pairs, so that a window of two micro-batches counts with its update.
+    seconds = statistics.median(np.reshape(times[WARM_UP_STEPS:], (-1, 2)).mean(1).tolist())
     memory = jax.devices()[0].memory_stats() or {}
     return {
         "step_seconds": seconds,

@@ -10,6 +10,8 @@ import optax
 
 import gpt
 import jaxoffload
+from jaxoffload.engine.blueprint import Blueprint
+from jaxoffload.model.options import Options
 from optax_loop import OptaxLoop
 
 RATE, CLIP_NORM = 1e-4, 1.0
@@ -17,6 +19,9 @@ TRAINER_OPTIONS: dict[str, dict[str, Any]] = {
     "synchronous": {},
     "delayed": {"delay": jaxoffload.Delay(warmup=1)},
     "streamed": {"delay": jaxoffload.Delay(warmup=1), "stream_params": True},
+    "direct": {"transfer": "direct"},
+    "hidden": {"transfer": "direct", "stream_params": True},
+    "packed": {"transfer": "direct", "stream_params": True, "state_dtype": "int8", "accumulate": 2},
     "compact": {"state_dtype": "bfloat16"},
     "callback": {"transfer": "callback"},
 }
@@ -78,6 +83,10 @@ class Workload:
             return gpt.HostWeight(weight.shape, lambda: np.resize(stretch, weight.shape))
 
         return jax.tree.map(quicken, self.model.init_on_host(0))
+
+    def ring_bytes(self, route: str) -> int:
+        options = Options(**TRAINER_OPTIONS[route])
+        return sum(Blueprint(self.model.shapes(), jaxoffload.cpu_adamw(), options).rings)
 
     def start(self, route: str, compute_dtype: Any = jnp.bfloat16) -> Any:
         loss, options = self.model.loss, {"compute_dtype": compute_dtype, "clip_norm": CLIP_NORM}

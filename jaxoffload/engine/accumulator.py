@@ -91,7 +91,7 @@ class AddsAfterward(Accumulator):
 
 
 class AddsOnArrival(Accumulator):
-    """Has the direct route write the sum during backward, and measure it in a window's last step."""
+    """Has the direct route write the sum during backward, and measure it in the last step."""
 
     def __init__(
         self, sums: list[list[Staged]], length: int, cores: CorePool, model: Model

@@ -1,0 +1,50 @@
+"""The direct route under the real XLA:GPU compiler."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxoffload
+from test_direct import tower
+
+pytestmark = pytest.mark.compiler
+
+GIB = 1 << 30
+
+
+def plan(loss, params, *args, **options):
+    options |= {"transfer": "direct", "quiet": True}
+    with jax.default_matmul_precision("default"):
+        return jaxoffload.plan(loss, params, jaxoffload.cpu_adamw(), *args, **options)
+
+
+@pytest.mark.parametrize("form", ["first", "second", "twice"])
+def test_a_tower_of_2_gib_streams_through_less_than_half_of_that(form):
+    shape = (4096, 64, 4096) if form == "second" else (64, 4096, 4096)
+    params = {"stack": jax.ShapeDtypeStruct(shape, jnp.float32)}
+    x = jax.ShapeDtypeStruct((256, 4096), jnp.bfloat16)
+    result = plan(tower(form)[0], params, x, stream_params=True)
+    assert result.device_bytes <= 0.8 * GIB and not result.late_gradients
+    assert result.bytes_down == (4 if form == "twice" else 2) * GIB
+    assert result.pinned_bytes == 4.125 * GIB and result.pool_slack_bytes == 0
+
+
+@pytest.mark.slow
+def test_layers_in_a_python_loop_are_not_all_fetched_at_once():
+    def loss(layers, x):
+        for w in layers:
+            x = jax.checkpoint(lambda x, w: jnp.tanh(x @ w))(x, w)
+        return x.astype(jnp.float32).sum()
+
+    layers = [jax.ShapeDtypeStruct((8192, 8192), jnp.float32)] * 16
+    x = jax.ShapeDtypeStruct((256, 8192), jnp.bfloat16)
+    assert plan(loss, layers, x, stream_params=True).device_bytes <= 0.8 * GIB
+
+
+@pytest.mark.slow
+def test_each_of_four_gpus_sends_its_share_alone():
+    params = {"stack": jax.ShapeDtypeStruct((4096, 64, 4096), jnp.float32)}
+    x = jax.ShapeDtypeStruct((256, 4096), jnp.bfloat16)
+    result = plan(tower("second")[0], params, x, devices=4, stream_params=True)
+    assert result.bytes_down == GIB // 2 and not result.late_gradients
+    assert "reduce-scatter" in result.hlo
