@@ -101,7 +101,7 @@ def test_a_hidden_update_that_fails_stops_the_device_and_asks_for_a_restore(monk
         ours.step(data[1])
         with pytest.raises(ZeroDivisionError):
             ours.step(data[2])
-    with pytest.raises(RuntimeError, match="failed halfway.*restore a checkpoint"):
+    with pytest.raises(RuntimeError, match=r"failed halfway.*restore a checkpoint"):
         ours.step(data[2])
     ours.restore(tmp_path)
     assert_same_bits(state_of(train(ours, data[1:])), state_of(train(pinned(), data)))

@@ -13,6 +13,9 @@ namespace jaxoffload::testing::device {
 cuda::Driver Driver();
 
 cuda::Stream NewStream(int gpu);
+// From now on, new streams run only when, and only as far as, something waits for them.
+void MakeNewStreamsLazy(bool lazy);
+void Synchronize(cuda::Stream stream);
 void* Allocate(size_t bytes);
 
 // The memory behind a device pointer, or the pointer itself if it is the host's.
@@ -21,6 +24,7 @@ char* Backing(void* pointer);
 void Enqueue(cuda::Stream stream, std::function<void()> work);
 bool IsIdle();
 bool HasCurrentContext();
+int Resources();  // Streams, events, pins and device memory that the driver has yet to get back.
 
 // Makes the driver call after the next `calls` fail. Returns whether a failure was still to come.
 bool FailAfter(int calls);

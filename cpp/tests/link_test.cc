@@ -1,0 +1,295 @@
+// The real link on a simulated device, bit for bit against the kernel on whole arrays.
+#include "direct/link.h"
+
+#include <sched.h>
+
+#include <stdexcept>
+#include <thread>
+
+#include "kernel/thread_pool.h"
+#include "tests/check.h"
+#include "tests/simulated_device.h"
+
+namespace jaxoffload::testing {
+namespace {
+
+using namespace direct;
+using Floats = std::vector<float>;
+
+struct Setup {
+  int64_t rows = 1, layers = 3, width = 100;  // The stack's shape.
+  int terms = 1;
+  bool accumulates = false;
+  int64_t ring_bytes = 1024;
+  bool is_xla_lazy = false, is_link_lazy = false;
+  int gpu = 0;
+};
+
+template <typename Action>
+std::string ErrorOf(Action action) try {
+  action();
+  return "";
+} catch (const std::exception& error) {
+  return error.what();
+}
+
+// Plays XLA's part for one stack. Every call names the same buffer, which is reused at once.
+class Trainer {
+ public:
+  explicit Trainer(Setup setup)
+      : setup_(setup),
+        device_(device::Driver(), setup.gpu),
+        weights_(setup.layers * layer_size()),
+        sum_(weights_.size()),
+        want_(weights_.size()),
+        ring_(setup.ring_bytes),
+        pins_{{device_, weights_.data(), 4 * weights_.size()},
+              {device_, sum_.data(), 4 * sum_.size()},
+              {device_, ring_.data(), ring_.size()}},
+        buffer_(device::Allocate(4 * layer_size())) {
+    device::MakeNewStreamsLazy(setup.is_xla_lazy);
+    stream_ = device::NewStream(setup.gpu);
+    device::MakeNewStreamsLazy(setup.is_link_lazy);
+    link_.emplace(device_, setup.ring_bytes, ring_);
+    for (int64_t i = 0; i < size(); ++i) weights_[i] = Weight(0, i);
+  }
+
+  Link& link() { return *link_; }
+
+  void Begin(bool overwrite) {
+    Run run{.weights = {{{weights_.data()}, size()}},
+            .landing = {.sums = {{{sum_.data()}, size()}},
+                        .accumulates = setup_.accumulates,
+                        .overwrite = overwrite,
+                        .measures = true}};
+    for (int64_t i = 0; i < setup_.layers; ++i) run.transfers.push_back({0, 0, kFetch, Layer(i)});
+    for (int term = 0; term < setup_.terms; ++term) {
+      for (int64_t i = setup_.layers; i--;) {
+        run.transfers.push_back({0, 0, kFetch, Layer(i)});
+        run.transfers.push_back({1, 0, term, Layer(i)});
+      }
+    }
+    transfers_ = run.transfers;
+    link_->Begin(std::move(run));
+  }
+
+  void Call(size_t count = SIZE_MAX) {
+    float* const values = reinterpret_cast<float*>(device::Backing(buffer_));
+    for (size_t i = 0; i < std::min(count, transfers_.size()); ++i) {
+      const auto [site, leaf, term, region] = transfers_[i];
+      const auto for_each = [=, this, version = version_](auto body) {
+        device::Enqueue(stream_, [=] {
+          for (int64_t j = 0; j < region.size(); ++j) {
+            const int64_t index = region.first + j / region.width * region.pitch + j % region.width;
+            body(values[j], version, index);
+          }
+        });
+      };
+      if (term == kFetch) {
+        link_->Fetch(stream_, site, buffer_, 4 * layer_size());
+        for_each([](float& x, int version, int64_t index) { CHECK(x == Weight(version, index)); });
+      } else {
+        for_each(
+            [=](float& x, int version, int64_t index) { x = Gradient(version + term, index); });
+        link_->Send(stream_, site, buffer_, 4 * layer_size());
+      }
+      for_each([](float& x, int, int64_t) { x = -1; });
+    }
+  }
+
+  // A lazy stream shows that `Finish` does not count on XLA to have waited.
+  void Finish(bool overwrite) {
+    const std::vector<double> norms = link_->Finish();
+    Settle();
+    for (int64_t i = 0; i < size(); ++i) {
+      if (overwrite) want_[i] = 0;
+      for (int term = 0; term < setup_.terms; ++term) want_[i] += Gradient(version_ + term, i);
+    }
+    const Pair whole{size(), {want_.data()}};
+    CHECK(sum_ == want_ && norms == std::vector{SquaredNorm({&whole, 1})});
+  }
+
+  void Settle() { device::Synchronize(stream_); }
+
+  void Step(bool overwrite = true) {
+    Begin(overwrite);
+    Call();
+    Finish(overwrite);
+  }
+
+  // While it runs, another thread reads the last sum and writes the weights, in uneven chunks.
+  void StepBehindAnUpdate() {
+    link_->gate().Close();
+    std::jthread update([this, version = ++version_, last = want_] {
+      const int64_t chunk = size() / 5 + 1;
+      for (const int64_t number : {1, 0, 2, 4, 3}) {
+        const int64_t begin = number * chunk, end = std::min(begin + chunk, size());
+        std::this_thread::yield();
+        for (int64_t i = begin; i < end; ++i) {
+          CHECK(sum_[i] == last[i]);
+          weights_[i] = Weight(version, i);
+        }
+        link_->gate().Release(0, begin, end);
+      }
+    });
+    Step();
+  }
+
+ private:
+  static float Weight(int version, int64_t index) { return version % 1000 + index % 4093; }
+  static float Gradient(int version, int64_t index) { return 1.f / (1 + version % 7 + index % 61); }
+
+  int64_t size() const { return std::ssize(weights_); }
+  int64_t layer_size() const { return setup_.rows * setup_.width; }
+  Region Layer(int64_t i) const {
+    return {i * setup_.width, setup_.rows, setup_.width, setup_.layers * setup_.width};
+  }
+
+  const Setup setup_;
+  const cuda::Device device_;
+  Floats weights_, sum_, want_;
+  std::vector<char> ring_;
+  const cuda::Pin pins_[3];
+  void* const buffer_;
+  cuda::Stream stream_;
+  std::optional<Link> link_;
+  std::vector<Transfer> transfers_;
+  int version_ = 0;
+};
+
+void TestEveryShapeAtEveryPace() {
+  for (int variant = 0; variant < 32; ++variant) {
+    const auto has = [&](int bit) { return (variant >> bit & 1) != 0; };
+    for (const int64_t width : {1, 23, 150}) {
+      context = "variant " + std::to_string(variant) + ", width " + std::to_string(width);
+      Trainer trainer({.rows = has(0) ? 5 : 1,
+                       .layers = width == 1 ? 21 : 3,
+                       .width = width,
+                       .terms = 1 + has(1),
+                       .accumulates = has(2),
+                       .is_xla_lazy = has(3),
+                       .is_link_lazy = has(4)});
+      trainer.Step();
+      trainer.Step(/*overwrite=*/!has(2));
+      trainer.StepBehindAnUpdate();
+      CHECK(device::IsIdle() && !device::HasCurrentContext());
+    }
+  }
+  CHECK(device::Resources() == 0);
+}
+
+void TestMorePiecesThanEventsAndMoreChunksThanThreads() {
+  context = "many pieces";
+  Trainer({.layers = 600, .ring_bytes = 1 << 20, .is_xla_lazy = true, .is_link_lazy = true}).Step();
+  context = "many chunks";
+  LimitThreads(3, /*exact=*/true);
+  Trainer({.rows = 2, .layers = 2, .width = 140001, .accumulates = true, .ring_bytes = 8 << 20})
+      .Step();
+}
+
+void TestTheNextLayersAreRequestedWithTheFirst() {
+  context = "prefetching";
+  Trainer trainer({.layers = 9, .width = 64, .is_xla_lazy = true, .is_link_lazy = true});
+  trainer.Begin(true);
+  device::TakeCopyLog();
+  trainer.Call(1);
+  CHECK(device::TakeCopyLog() == "uuuuu");  // The ring holds four, and one has left it.
+  CHECK(ErrorOf([&] { trainer.link().Finish(); }) == "the program ended early");
+  CHECK(device::IsIdle());
+  trainer.Settle();
+}
+
+void TestARunCutShortAnywhereLeavesTheLinkFit() {
+  Trainer trainer({.is_xla_lazy = true, .is_link_lazy = true});
+  for (size_t calls = 0; calls < 9; ++calls) {
+    context = "cut after " + std::to_string(calls) + " calls";
+    trainer.Begin(true);
+    trainer.Call(calls);
+    CHECK(ErrorOf([&] { trainer.link().Finish(); }) == "the program ended early");
+    CHECK(device::IsIdle() && trainer.link().has_written() == (calls > 4));
+    CHECK(ErrorOf([&] { trainer.Call(1); }) == "no run has begun");
+    trainer.Step();
+  }
+}
+
+void TestACallOutOfTurnAndAFailedUpdateAreErrors() {
+  context = "errors";
+  Trainer trainer({});
+  trainer.Begin(true);
+  CHECK(ErrorOf([&] { trainer.Call(), trainer.Call(1); }).find("more transfers") !=
+        std::string::npos);
+  CHECK(!ErrorOf([&] { trainer.link().Finish(); }).empty());
+  trainer.Begin(true);
+  CHECK(ErrorOf([&] { trainer.Call(4), trainer.Call(1); }).find("order") != std::string::npos);
+  CHECK(!ErrorOf([&] { trainer.link().Finish(); }).empty());
+
+  trainer.link().gate().Close();
+  trainer.Begin(true);
+  const std::jthread update([&] { trainer.link().gate().Fail("the disk is full"); });
+  CHECK(ErrorOf([&] { trainer.Call(); }) == "the disk is full");
+  CHECK(ErrorOf([&] { trainer.link().Finish(); }) == "the disk is full");
+  trainer.link().gate().Open();
+  trainer.Step();
+}
+
+void TestEveryCallFailingInTurn() {
+  for (int calls = 0;; ++calls) {
+    context = "failure after " + std::to_string(calls) + " calls";
+    std::jthread([&] {  // A context that fails to pop stays on its thread.
+      Trainer trainer({.layers = 2, .width = 70, .is_xla_lazy = true, .is_link_lazy = true});
+      trainer.Begin(true);
+      device::FailAfter(calls);
+      const std::string in_call = ErrorOf([&] { trainer.Call(); });
+      const std::string at_end = ErrorOf([&] { trainer.Finish(true); });  // Right, or an error.
+      if (device::FailAfter(-1)) {
+        CHECK(at_end.empty() && calls > 50);
+        calls = -1;
+      }
+      CHECK(in_call.empty() || at_end == in_call);
+      trainer.Settle();
+      CHECK(device::IsIdle());
+      trainer.Step();
+    })
+        .join();
+    if (calls < 0) return;
+  }
+}
+
+void TestALinkThatCannotBeMadeGivesAllBack() {
+  context = "failed construction";
+  const cuda::Device gpu(device::Driver(), 0);
+  std::vector<char> ring(1024);
+  for (const int calls : {1, 2, 100, 517, 600}) {
+    device::FailAfter(calls);
+    CHECK(ErrorOf([&] { Link(gpu, 1024, ring); }).starts_with("cu"));
+    CHECK(device::Resources() == 0);
+  }
+}
+
+void TestThousandsOfStepsOnTwoGpusAndOneCore() {
+  context = "one core";
+  cpu_set_t one{};
+  CPU_SET(sched_getcpu(), &one);
+  sched_setaffinity(0, sizeof one, &one);
+  Setup setup{.layers = 2, .width = 64, .is_xla_lazy = true, .is_link_lazy = true};
+  Trainer first(setup), second((setup.gpu = 1, setup));
+  const auto train = [](Trainer& trainer) {
+    for (int step = 0; step < 1000; ++step) trainer.StepBehindAnUpdate();
+  };
+  const std::jthread one_gpu(train, std::ref(first)), other_gpu(train, std::ref(second));
+}
+
+}  // namespace
+}  // namespace jaxoffload::testing
+
+int main() {
+  using namespace jaxoffload::testing;
+  TestEveryShapeAtEveryPace();
+  TestMorePiecesThanEventsAndMoreChunksThanThreads();
+  TestTheNextLayersAreRequestedWithTheFirst();
+  TestARunCutShortAnywhereLeavesTheLinkFit();
+  TestACallOutOfTurnAndAFailedUpdateAreErrors();
+  TestEveryCallFailingInTurn();
+  TestALinkThatCannotBeMadeGivesAllBack();
+  TestThousandsOfStepsOnTwoGpusAndOneCore();
+}
