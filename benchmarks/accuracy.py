@@ -1,9 +1,10 @@
-"""What the delay and the compact state cost in validation loss, on the example's GPT."""
+"""What the delay and small state cost in validation loss, on the example's GPT."""
 
 import argparse
 import dataclasses
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "Delay()": {"delay": jaxoffload.Delay()},
     "bfloat16 state": {"state_dtype": "bfloat16"},
     "int8 state": {"state_dtype": "int8"},
+    "int8, direct, accumulate=4": {"state_dtype": "int8", "transfer": "direct", "accumulate": 4},
 }
 BATCH_SIZE = 16
 POINTS = 10
@@ -37,10 +39,16 @@ def curve(config: gpt.Config, text: corpus.Corpus, steps: int, seed: int, **opti
     params, loss, losses = model.init_on_host(seed), model.loss, []
     with jaxoffload.Trainer(loss, params, optimizer, clip_norm=1.0, **options) as trainer:
         for step in range(1, steps + 1):
-            trainer.step(text.training_batch(seed, step, BATCH_SIZE))
+            batch = text.training_batch(seed, step, BATCH_SIZE)
+            for rows in np.split(batch, options.get("accumulate", 1)):
+                trainer.step(rows)
             if step * POINTS % steps < POINTS:
                 batches = text.validation_batches(BATCH_SIZE, 96 if step == steps else 16)
                 losses.append(np.mean([trainer.evaluate(loss, batch) for batch in batches]))
+    print(
+        f"{config.layers} x {config.width}, seed {seed}, {options}: {losses[-1]:.4f}",
+        file=sys.stderr,
+    )
     return losses
 
 
@@ -55,11 +63,10 @@ def train_all(args: argparse.Namespace) -> dict[str, dict[str, np.ndarray]]:
         ]
         jobs = {
             size: {
-                name: start(config, options)
-                for name, options in VARIANTS.items()
-                if config is TINY or name in ("synchronous", "Delay()", "int8 state")
+                name: start(MODELS[size], VARIANTS[name])
+                for name in dict.fromkeys(["synchronous", *args.variants])
             }
-            for size, config in MODELS.items()
+            for size in args.models
         }
     return {
         size: {name: np.array([job.result() for job in seeds]) for name, seeds in variants.items()}
@@ -71,6 +78,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--plot", type=Path)
@@ -80,7 +89,8 @@ def main() -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     print("| Layers x width | Variant | Validation loss by seed | Mean | Against synchronous |")
     print("|---|---|---|---|---|")
-    for axes, size in zip(figure.subplots(1, 2, sharey=True), results, strict=True):
+    (panels,) = figure.subplots(1, len(results), sharey=True, squeeze=False)
+    for axes, size in zip(panels, results, strict=True):
         baseline = results[size]["synchronous"][:, -1].mean()
         for name, curves in results[size].items():
             mean, finals = curves.mean(0), ", ".join(f"{loss:.3f}" for loss in curves[:, -1])
