@@ -1,5 +1,6 @@
 """Traces the Trainer's own step from shapes, and has it compiled."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,16 +11,15 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxoffload import _trees, fusion
 from jaxoffload._types import LossFn, Optimizer, PyTree
-from jaxoffload.device import direct, pool
+from jaxoffload.device import direct
 from jaxoffload.device.pinned import PinnedRoute
 from jaxoffload.device.program import Program, wrap_arguments
 from jaxoffload.device.route import Route
-from jaxoffload.engine import room
 from jaxoffload.engine.blueprint import Blueprint, piece_bytes
 from jaxoffload.model import sharding
 from jaxoffload.model.leaves import Leaf
 from jaxoffload.model.options import Options, require_count
-from jaxoffload.planner import compiler, gpus
+from jaxoffload.planner import compiler, gpus, host
 from jaxoffload.planner.report import Plan
 from jaxoffload.state.stores import total_bytes
 
@@ -31,6 +31,7 @@ def plan(
     *args: Any,
     gpu: str = "h100",
     devices: int | None = None,
+    host_memory: int | str | None = None,
     quiet: bool = False,
     **trainer_options: Any,
 ) -> Plan:
@@ -41,9 +42,12 @@ def plan(
         gpu: "h100", "h200", "a100", "a100-40gb", "rtx4090" or "rtx5090".
         devices: How many GPUs, all along the axis "data". For other layouts pass `mesh`, which here
             may also be a shape, such as `{"data": 2, "model": 8}`, or an `AbstractMesh`.
+        host_memory: Bytes, or text such as "64GiB", on all hosts together. With it, `fits` covers
+            the host too, and the advice names the least change of options that fits.
         quiet: Prints nothing. `str(result)` is the same table.
     """
     target = gpus.find(gpu)
+    memory = None if host_memory is None else host.parse_bytes(host_memory, "host_memory")
     trainer_options.pop("opt_state", None)  # Its values change no size.
     mesh = _abstract_mesh(trainer_options.pop("mesh", None), devices)
     options = Options(**trainer_options, mesh=mesh)
@@ -63,7 +67,11 @@ def plan(
             route = direct.DirectRoute(model, options.compute_dtype)
         program = Program(loss_fn, model, options, route)
         compiled = compiler.compile_for_gpu(_trace(program, args), gpu, model.mesh.size)
-    result = _summarize(blueprint, program, target, compiled)
+        result = _summarize(blueprint, program, target, compiled)
+        result = dataclasses.replace(result, host_memory=memory)
+        if memory and not result.fits_host:
+            advice = host.advise(params, blueprint, compiled.pinned_scratch_bytes, memory)
+            result = dataclasses.replace(result, host_advice=advice)
     if not quiet:
         print(result)
     return result
@@ -128,13 +136,11 @@ def _summarize(
     streamed = _trees.nbytes([leaf.type for leaf in model.frozen if leaf.is_streamed])
     uploaded = 2 * (weights + streamed) if options.stream_params else weights // options.accumulate
 
-    pool_use = room.pool_use(blueprint, compiled.pinned_scratch_bytes)
-    scratch = compiled.pinned_scratch_bytes * devices
-    overhead = (pool_use.slack + pool.BASELINE_BYTES) * devices
+    on_host = host.count(blueprint, compiled.pinned_scratch_bytes)
     return Plan(
         device_bytes=max(compiled.device_bytes, uploading) + sum(blueprint.rings),
-        host_bytes=footprint.host + scratch + overhead,
-        pinned_bytes=footprint.staged + scratch,
+        host_bytes=on_host.total,
+        pinned_bytes=on_host.pinned,
         hlo=compiled.hlo,
         gpu=gpu,
         devices=devices,
@@ -146,9 +152,9 @@ def _summarize(
             compiled.device_bytes - resident + on_each_device(model.arrays) + trained + state
         ),
         late_gradients=tuple(program.late),
-        pool_slack_bytes=pool_use.slack * devices,
-        pool_limit_gib=pool_use.better_limit_gib,
-        baseline_bytes=pool.BASELINE_BYTES * devices,
+        pool_slack_bytes=on_host.pool_slack,
+        pool_limit_gib=on_host.better_limit_gib,
+        baseline_bytes=on_host.baseline,
         update_path="fused" if isinstance(blueprint.recipe, fusion.Fused) else "optax",
         disk_bytes=footprint.disk,
         disk_written_bytes=blueprint.written_bytes(),

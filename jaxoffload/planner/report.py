@@ -1,10 +1,14 @@
 """What a plan found, and what to do about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from jaxoffload._machine import format_bytes
 from jaxoffload.device import pool
 from jaxoffload.planner.gpus import Gpu
+
+Row: TypeAlias = tuple[str, int, str]  # What it is, its bytes, and how they were found.
 
 DEFAULT_FRACTION = 0.75  # Of a GPU's memory, that JAX takes unless told otherwise.
 LARGEST_FRACTION = 0.95  # The driver and its libraries need the rest.
@@ -34,16 +38,33 @@ class Plan:
     disk_bytes: int = 0  # In `state_dir`, on all hosts together.
     disk_written_bytes: int = 0  # By each update.
     notices: tuple[str, ...] = ()  # Costs that are easy to miss.
+    host_memory: int | None = None  # The bytes that `fits` holds the host to.
+    host_advice: str | None = None  # If the host is too small, the least change that fits it.
 
     @property
     def fits(self) -> bool:
+        """Whether it fits the GPU and, if `host_memory` was given, the host."""
+        return self.fits_device and self.fits_host
+
+    @property
+    def fits_host(self) -> bool:
+        """True if no `host_memory` was given."""
+        return self.host_memory is None or self.host_bytes <= self.host_memory
+
+    @property
+    def fits_device(self) -> bool:
         """Whether the step fits the GPU, if JAX is allowed all that it can take."""
         return self.device_bytes <= LARGEST_FRACTION * self.gpu.memory_bytes
 
     def __repr__(self) -> str:
+        weights = ("  of which weights", self.resident_weight_bytes, "")
+        return "\n".join([self.table([weights]), "", *self._advice()])
+
+    def table(self, device_parts: Sequence[Row], more: Sequence[Row] = ()) -> str:
+        """The figures without the advice, with the caller's rows for the device and at the end."""
         rows = [
             ("Device memory, each GPU", self.device_bytes, "compiled"),
-            ("  of which weights", self.resident_weight_bytes, ""),
+            *device_parts,
             ("  without offload", self.bytes_without_offload, "modelled"),
             ("Host memory, in all", self.host_bytes, "counted"),
             ("  of which pinned", self.pinned_bytes, ""),
@@ -55,16 +76,17 @@ class Plan:
         if self.disk_bytes:
             rows.append(("Disk, in all", self.disk_bytes, "counted"))
             rows.append(("  written by each update", self.disk_written_bytes, "counted"))
+        rows += more
         title = f"{self.parameters:,} trained parameters on {self.devices} x {self.gpu.name}"
         table = [f"{name:<30}{format_bytes(size):>14}  {how}".rstrip() for name, size, how in rows]
-        return "\n".join([f"{title} ({self.gpu.memory_gib:g} GiB)", *table, "", *self._advice()])
+        return "\n".join([f"{title} ({self.gpu.memory_gib:g} GiB)", *table])
 
     def _advice(self) -> list[str]:
         fraction = self.device_bytes / self.gpu.memory_bytes
         default = f"the {DEFAULT_FRACTION:.0%} of the GPU that JAX takes by default"
         if fraction <= DEFAULT_FRACTION:
-            advice = [f"It fits within {default}."]
-        elif self.fits:
+            advice = [f"The step fits within {default}."]
+        elif self.fits_device:
             advice = [f"It fits, but not in {default}: set {FRACTION_SETTING}={LARGEST_FRACTION}."]
         else:
             advice = [f"It does not fit, even with {FRACTION_SETTING}={LARGEST_FRACTION}."]
@@ -78,6 +100,10 @@ class Plan:
                 f"{format_bytes(self.device_bytes - weights)} of working memory."
             )
 
+        if self.host_memory is not None:
+            verdict = "fits" if self.fits_host else "does not fit"
+            advice.append(f"The host's part {verdict} {format_bytes(self.host_memory)}.")
+            advice += filter(None, [self.host_advice])
         if self.pool_limit_gib:
             advice.append(
                 f"Set {pool.SETTING}={self.pool_limit_gib}, which fits XLA's pinned pool to the "
