@@ -1,13 +1,54 @@
-"""`python -m jaxoffload doctor`"""
+"""`python -m jaxoffload doctor`, `finetune` and `plan`."""
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxoffload import doctor
+from jaxoffload.checkpoint import CheckpointError
+from jaxoffload.finetune import settings
+
+PROGRAM = "python -m jaxoffload"
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=PROGRAM)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str | None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    command("doctor", doctor.__doc__).add_argument(
+        "--state-dir", type=Path, help="also measure this disk, and test on it"
+    )
+    settings.add_flags(command("finetune", "Fine-tunes a language model on a file of examples."))
+    plan = command("plan", "Says whether a fine-tune fits a machine, from config.json alone.")
+    settings.add_flags(plan, is_plan=True)
+    return parser.parse_args(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    flags = vars(parse(arguments))
+    if (command := flags.pop("command")) == "doctor":
+        return 0 if doctor.examine(flags["state_dir"]) else 1
+    try:
+        from jaxoffload.finetune import commands
+        from jaxoffload.llm import InputError
+    except ImportError as error:
+        print(f'{PROGRAM} {command} needs the "llm" extra: {error}', file=sys.stderr)
+        return 1
+    try:
+        run = commands.plan if command == "plan" else commands.finetune
+        return run(settings.Settings(**flags))
+    except (InputError, CheckpointError, ImportError, MemoryError, OSError) as error:
+        print(f"{PROGRAM} {command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m jaxoffload")
-    parser.add_argument("command", choices=["doctor"], help=doctor.__doc__)
-    parser.add_argument("--state-dir", type=Path, help="also measure this disk, and test on it")
-    sys.exit(0 if doctor.examine(parser.parse_args().state_dir) else 1)
+    sys.exit(main())

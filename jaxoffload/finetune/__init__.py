@@ -1,0 +1,1 @@
+"""The commands `finetune` and `plan`. Importing this loads none of the "llm" extra."""

@@ -1,0 +1,103 @@
+"""Sequences packed into rows, and the rows that each update takes."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from jaxoffload.finetune.dataset import Dataset
+
+Batch: TypeAlias = dict[str, np.ndarray]  # As `llm.Model.loss` takes it.
+
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 200
+
+
+def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """The row of each sequence, by best fit from the longest down."""
+    rows, count = np.empty(len(lengths), np.int64), 0
+    rooms: list[int] = []  # The amounts of room that some row has left, ascending.
+    rows_with: dict[int, list[int]] = {}
+    for index in np.argsort(-lengths, kind="stable"):
+        length = int(lengths[index])
+        if (at := bisect.bisect_left(rooms, length)) == len(rooms):
+            row, room, count = count, capacity, count + 1
+        else:
+            room = rooms[at]
+            row = rows_with[room].pop()
+            if not rows_with[room]:
+                del rooms[at]
+        rows[index] = row
+        if left := room - length:
+            if not rows_with.setdefault(left, []):
+                bisect.insort(rooms, left)
+            rows_with[left].append(row)
+    return rows
+
+
+class Rows:
+    """Some of a dataset's sequences, packed."""
+
+    def __init__(self, dataset: Dataset, sequences: np.ndarray, length: int) -> None:
+        self._dataset, self.length = dataset, length
+        lengths = dataset.lengths[sequences]
+        rows = pack(lengths, length)
+        self.sequences, self.tokens = sequences[np.argsort(rows, kind="stable")], int(lengths.sum())
+        self._bounds = np.r_[0, np.cumsum(np.bincount(rows))]
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def batch(self, rows: Sequence[int] | np.ndarray, size: int) -> Batch:
+        """These rows, and empty ones up to `size`. Padding is segment 0, and has no weight."""
+        keys, data = ("tokens", "targets", "segments", "positions"), self._dataset
+        batch: Batch = {key: np.zeros((size, self.length), np.int32) for key in keys}
+        batch["weights"] = np.zeros((size, self.length), np.float32)
+        for at, row in enumerate(rows):
+            end = 0
+            sequences = self.sequences[self._bounds[row] : self._bounds[row + 1]]
+            for segment, sequence in enumerate(sequences, 1):
+                first, last = data.bounds[sequence], data.bounds[sequence + 1] - 1
+                place = at, slice(end, end := end + last - first)
+                batch["tokens"][place] = data.ids[first:last]
+                batch["targets"][place] = data.ids[first + 1 : last + 1]
+                batch["weights"][place] = data.taught[first + 1 : last + 1]
+                batch["segments"][place] = segment
+                batch["positions"][place] = np.arange(last - first)
+        return batch
+
+
+def split(dataset: Dataset, length: int, share: float | None, seed: int) -> tuple[Rows, Rows]:
+    """The rows to train on, and those held out. The share rounds down, so some always train."""
+    count = len(dataset.lengths)
+    held = min(int(count * HELD_OUT_SHARE), MOST_HELD_OUT) if share is None else int(count * share)
+    order = np.random.default_rng(seed).permutation(count)
+    return Rows(dataset, order[held:], length), Rows(dataset, order[:held], length)
+
+
+class Epochs:
+    """Deals out all rows in each epoch, in a new order. A step's number is its place in the data.
+
+    Attributes:
+        steps: In an epoch. They share its rows evenly, so that none rests on a few left over.
+        rows: The most that one step takes.
+    """
+
+    def __init__(self, count: int, rows: int, seed: int) -> None:
+        self.steps = -(-count // rows)
+        self.rows = -(-count // self.steps)
+        shuffle = lambda epoch: np.random.default_rng([seed, epoch]).permutation(count)
+        self._order = functools.lru_cache(1)(shuffle)
+
+    def rows_of(self, step: int) -> np.ndarray:
+        epoch, index = divmod(step, self.steps)
+        order = self._order(epoch)
+        return order[index * len(order) // self.steps : (index + 1) * len(order) // self.steps]
+
+
+def micro_batches(rows: Rows, chosen: np.ndarray, count: int, size: int) -> list[Batch]:
+    """`chosen` as `count` batches of `size` rows."""
+    bounds = itertools.pairwise(range(0, (count + 1) * size, size))
+    return [rows.batch(chosen[start:stop], size) for start, stop in bounds]

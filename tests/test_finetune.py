@@ -1,0 +1,248 @@
+"""`python -m jaxoffload finetune` on a tiny model, in this process."""
+
+import contextlib
+import io
+import json
+import shutil
+import signal
+from collections import namedtuple
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import chat_models
+import jaxoffload
+from chat_models import chat, jsonl
+from jaxoffload import __main__, llm
+from jaxoffload.finetune import commands, recipe, training
+from jaxoffload.finetune.settings import Settings
+from support import assert_close, assert_same_bits
+
+FACTS = {"red?": "Mars", "big?": "Jupiter", "hot?": "Venus", "far?": "Neptune", "we?": "Earth"}
+RECIPE = {"steps": 6, "batch_size": 4, "accumulate": 2, "seq_len": 64, "held_out": 0.2}
+RECIPE |= {"learning_rate": 0.001}
+Result = namedtuple("Result", "status out err")
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finetune")
+    pairs = [{"prompt": f"{i}:", "completion": "abcdefghijklmnopq"[: i % 17]} for i in range(80)]
+    (folder / "pairs.jsonl").write_text(jsonl(pairs))
+    model = chat_models.write_model(folder / "model", "llama3")
+    return {"model": str(model), "data": folder / "pairs.jsonl"}
+
+
+@pytest.fixture(scope="module")
+def finetune(files):
+    def finetune(output, **changes):
+        flags = files | RECIPE | changes | {"output": output}
+        arguments = [f"--{k.replace('_', '-')}={x}" for k, x in flags.items() if x is not None]
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            try:
+                status = __main__.main(["finetune", *arguments])
+            except SystemExit as stop:
+                status = stop.code
+        return Result(status, out.getvalue(), err.getvalue())
+
+    return finetune
+
+
+@pytest.fixture(scope="module")
+def finished(finetune, tmp_path_factory):
+    output = tmp_path_factory.mktemp("finished")
+    (output / "README.md").write_text("mine")
+    result = finetune(output)
+    assert result.status == 0, result.err
+    return output, result
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    monkeypatch.setattr(llm, "load", lambda *_: pytest.fail("the weights were loaded"))
+
+
+def weights(folder):
+    return jax.tree.map(np.asarray, llm.load(folder)[1])
+
+
+def metrics(folder):
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{key: x for key, x in r.items() if key != "tokens_per_second"} for r in records]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.slow
+def test_a_run_is_optax_on_whole_batches(files, finished):
+    """So micro-batches weigh as their tokens do, on all four devices."""
+    model, settings = llm.describe(files["model"]), Settings(**files, **RECIPE)
+    course = commands.prepare(model, settings)[2]
+    rates = 0.0001 + 0.0009 * (1 + np.cos(np.pi * np.arange(6) / 5)) / 2
+    adamw = optax.adamw(
+        lambda step: jax.numpy.array(rates)[step], weight_decay=0.01, mask=model.decays
+    )
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+
+    @jax.jit
+    def step(params, state, batch):
+        loss, grads = jax.value_and_grad(model.loss)(params, batch)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    params = weights(files["model"])
+    state, records = optimizer.init(params), metrics(finished[0])
+    for record, rate in zip(records, rates, strict=True):
+        batch = course.training.batch(course.epochs.rows_of(record["step"] - 1), 8)
+        params, state, loss = step(params, state, batch)
+        assert (record["loss"], record["learning_rate"]) == pytest.approx((float(loss), rate), 1e-5)
+    assert_close(weights(finished[0]), params, 1e-4)
+    held_out = model.loss(params, course.held_out.batch(range(len(course.held_out)), 8))
+    assert records[-1]["val_loss"] == pytest.approx(float(held_out), 1e-5)
+    assert records[-1]["val_loss"] < records[0]["initial_val_loss"]
+
+
+def test_a_run_reports_and_leaves_other_files_alone(finished):
+    output, result = finished
+    assert "80 examples" in result.out and "16 held out" in result.out
+    assert "state_dtype float32, transfer pinned, streaming off" in result.out
+    assert "4 x cpu" in result.out and "tokens/s" in result.err
+    assert (output / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert (output / "README.md").read_text() == "mine"
+
+
+def test_the_warm_up_reaches_the_peak_and_wastes_no_step():
+    rates = np.asarray(recipe.schedule(2.0, 100)(np.arange(100)))
+    np.testing.assert_allclose(rates[[0, 1, 4, 99]], [0.4, 0.8, 2.0, 0.2], 1e-6)
+    assert np.all(np.diff(rates[4:]) < 0) and recipe.schedule(2.0, 1)(0) == 2.0
+
+
+def test_the_same_command_resumes_exactly(finetune, finished, tmp_path, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def kill():
+        raise Killed
+
+    events = {1: lambda: signal.raise_signal(signal.SIGTERM), 4: kill}
+    events[5] = lambda: signal.raise_signal(signal.SIGINT)
+    calls, add = iter(range(1, 99)), commands.Output.add
+
+    def add_then_disturb(self, record):
+        add(self, record)
+        events.get(next(calls), list)()
+
+    monkeypatch.setattr(commands.Output, "add", add_then_disturb)
+    assert finetune(tmp_path).status == 128 + signal.SIGTERM
+    assert not (tmp_path / "config.json").exists()
+    with pytest.raises(Killed):
+        finetune(tmp_path, save_minutes=0)
+    result = finetune(tmp_path)
+    assert result.status == 128 + signal.SIGINT and "Resuming after step 3" in result.out
+    assert finetune(tmp_path).status == 0
+    assert metrics(tmp_path) == metrics(finished[0])
+    assert_same_bits(weights(tmp_path), weights(finished[0]))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_finished_run_is_left_as_it_is(finetune, finished, no_weights):
+    before = contents(finished[0])
+    assert finetune(finished[0]).status == 0
+    assert contents(finished[0]) == before
+
+
+def test_a_lost_file_is_exported_again(finetune, finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "start", lambda *_: pytest.fail("it trained again"))
+    output = shutil.copytree(finished[0], tmp_path / "copy")
+    (output / "model.safetensors").unlink()
+    assert finetune(output).status == 0
+    assert_same_bits(weights(output), weights(finished[0]))
+
+
+def test_another_run_in_the_same_folder_is_refused(finetune, files, finished, tmp_path, no_weights):
+    before, other = contents(finished[0]), tmp_path / "other.jsonl"
+    other.write_text(files["data"].read_text().replace("39:", "93:"))
+    assert "--data gives other tokens" in finetune(finished[0], data=other).err
+    result = finetune(finished[0], learning_rate=0.02)
+    assert result.status == 1 and "--learning-rate was 0.001 and is now 0.02" in result.err
+    with commands.Output(finished[0]).held():
+        assert "another finetune is running" in finetune(finished[0]).err
+    assert contents(finished[0]) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "metrics.jsonl", "loss.png", "finetune.json"]
+)
+def test_a_file_of_the_user_is_never_overwritten(finetune, tmp_path, name, no_weights):
+    (tmp_path / name).write_text("{}")
+    result = finetune(tmp_path)
+    assert result.status == 1 and f"would overwrite {tmp_path / name}" in result.err
+    assert (tmp_path / name).read_text() == "{}"
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"steps": 0}, "--steps: must be a whole number"),
+        ({"epochs": 1}, "not allowed with"),
+        ({"learning_rate": "nan"}, "--learning-rate: must be a positive number"),
+        ({"held_out": 1}, "--held-out: must be at least 0 and below 1"),
+        ({"host_memory": "lots"}, 'a size like "64GiB"'),
+        ({"encoding": "hex"}, "no text encoding"),
+        ({"state_dir": "s3://bucket"}, "local or mounted file system"),
+        ({"data": "absent.jsonl"}, "cannot read absent.jsonl"),
+        ({"data": "bad.jsonl"}, "bad.jsonl, line 2: it is not valid JSON"),
+        ({"output": "bad.jsonl/tuned"}, "cannot write to --output"),
+        ({"state_dir": "bad.jsonl"}, "cannot write to --state-dir"),
+        ({"host_memory": "1MiB"}, "of host memory, but has"),
+    ],
+)
+def test_bad_input_is_refused_before_the_weights_load(
+    finetune, tmp_path, monkeypatch, no_weights, changes, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{"text"}\n')
+    result = finetune(**{"output": "tuned"} | changes)
+    assert result.status in (1, 2) and message in result.err
+
+
+def test_a_disk_without_room_for_checkpoints_is_refused(
+    finetune, tmp_path, monkeypatch, no_weights
+):
+    usage = shutil.disk_usage(tmp_path)._replace(free=500_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert "for two checkpoints of" in finetune(tmp_path).err
+
+
+def test_a_diverged_run_fails_and_exports_nothing(finetune, tmp_path):
+    result = finetune(tmp_path, learning_rate=1000, steps=50)
+    assert result.status == 1 and "diverged" in result.err
+    assert len(metrics(tmp_path)) < 50 and not (tmp_path / "config.json").exists()
+
+
+@pytest.mark.slow
+def test_a_handful_of_chats_is_learned_and_the_model_stops(finetune, tmp_path):
+    (tmp_path / "chats.jsonl").write_text(jsonl(chat(*fact) for fact in FACTS.items()))
+    flags = dict.fromkeys(RECIPE) | {"steps": 60, "learning_rate": 0.01, "state_dtype": "int8"}
+    flags |= {"data": tmp_path / "chats.jsonl", "state_dir": tmp_path / "state"}
+    result = finetune(tmp_path / "tuned", **flags)
+    assert result.status == 0 and "state_dtype int8" in result.out, result.err
+
+    model, params, tokenizer = llm.load(tmp_path / "tuned")
+    params = jax.tree.map(np.asarray, params)
+    asked = [tokenizer.encode(tokenizer.render_chat(chat(x)["messages"], True)) for x in FACTS]
+    rows, ends = np.array([np.pad(x, (0, 64 - len(x))) for x in asked]), list(map(len, asked))
+    for step in range(8):
+        likeliest = np.asarray(model.logits(params, rows)).argmax(-1)
+        for row, end in enumerate(ends):
+            rows[row, end + step] = likeliest[row, end + step - 1]
+    for row, end, answer in zip(rows, ends, FACTS.values(), strict=True):
+        assert tokenizer.decode(row[end:]).startswith(answer + "<|end|>")
+    assert tokenizer.id_of("<|end|>") in tokenizer.generation["eos_token_id"]
+    checkpoint = jaxoffload.read_params(tmp_path / "tuned/checkpoints", model.shapes())
+    assert_same_bits(params, jax.tree.map(np.asarray, checkpoint))
