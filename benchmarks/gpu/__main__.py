@@ -31,6 +31,7 @@ TIMED = (
     "transfers direct",
     "gradient_alone",
     *(f"training {route}" for route in ROUTES),
+    "llama",
 )
 EXTRA = ("training compact", "training callback")
 CAPPED_BATCH_SIZE = 2
@@ -44,13 +45,13 @@ def parse() -> argparse.Namespace:
     add("--batch-size", type=int, default=32)
     add("--cap-gib", type=float, default=8, help="device memory for the capped parts")
     add("--parts", nargs="+", choices=[*parts, *EXTRA], default=parts, metavar="PART")
-    add("--timeout", type=float, default=150, help="seconds for each part")
+    add("--timeout", type=float, default=150, help="seconds for each part; thrice that for llama")
     add("--report", type=Path, default=Path("gpu-report.json"))
     return parser.parse_args()
 
 
 def run(args: argparse.Namespace, part: str, batch_size: int, **environment: str) -> dict[str, Any]:
-    start = time.perf_counter()
+    start, timeout = time.perf_counter(), args.timeout * (3 if part == "llama" else 1)
     inherited = dict(os.environ)
     if "XLA_CLIENT_MEM_FRACTION" in environment:  # JAX refuses it beside its deprecated name.
         inherited.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
@@ -64,12 +65,12 @@ def run(args: argparse.Namespace, part: str, batch_size: int, **environment: str
                 capture_output=True,
                 text=True,
                 errors="replace",
-                timeout=args.timeout,
+                timeout=timeout,
             )
             failure = {"error": child.stderr[-3000:], "exit_code": child.returncode}
             findings = failure if child.returncode else json.loads(output.read_text())
         except subprocess.TimeoutExpired:
-            findings = {"error": f"no result within {args.timeout} seconds"}
+            findings = {"error": f"no result within {timeout} seconds"}
     shown = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in findings.items()}
     print(f"{part} ({time.perf_counter() - start:.0f} s): {shown}", flush=True)
     return findings

@@ -17,6 +17,7 @@ import optax
 import jaxoffload
 from benchmarks import timing
 from benchmarks.gpu.link import transfers
+from benchmarks.gpu.llama import run as train_llama
 from benchmarks.gpu.workload import CLIP_NORM, TRAINER_OPTIONS, Workload
 from jaxoffload.ffi import routes
 from jaxoffload.planner import compiler, gpus
@@ -153,6 +154,10 @@ def capped(workload: Workload, route: str) -> Findings:
     return {"trains": True, "cap_bytes": machine(workload)["device_bytes"], "loss": loss}
 
 
+def llama(workload: Workload) -> Findings:
+    return train_llama("tiny" if workload.preset == "tiny" else "8b")
+
+
 def _measure(workload: Workload, step: Callable[[], jax.Array]) -> Findings:
     losses, times = [], []
     for _ in range(WARM_UP_STEPS + TIMED_STEPS):
@@ -173,7 +178,7 @@ def _measure(workload: Workload, step: Callable[[], jax.Array]) -> Findings:
     }
 
 
-PARTS: list[Any] = [machine, parity, planned, capped, transfers, gradient_alone, training]
+PARTS: list[Any] = [machine, parity, planned, capped, transfers, gradient_alone, training, llama]
 
 if __name__ == "__main__":
     output, preset, batch_size, name, *arguments = sys.argv[1:]

@@ -1,0 +1,194 @@
+"""Trains Llama-3-8B's shapes from random weights, as `finetune` would on a 24 GB card and 62 GiB.
+
+A larger GPU is capped to that card's memory. The host is not capped, but its peak is reported.
+"""
+
+import argparse
+import json
+import math
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxoffload import _machine, llm
+from jaxoffload._types import PyTree
+from jaxoffload.finetune import machine, training
+from jaxoffload.finetune.choice import Choice, Job, choose
+from jaxoffload.finetune.packing import Batch
+from jaxoffload.finetune.settings import parse
+from jaxoffload.planner import gpus
+from jaxoffload.planner.report import DEFAULT_FRACTION, FRACTION_SETTING
+
+Findings = dict[str, Any]
+
+SIZES = ["num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"]
+SIZES += ["num_key_value_heads", "vocab_size"]
+MACHINE = "--gpu rtx4090 --host-memory 62GiB --steps 4 --learning-rate 1e-5"
+AS_8B = "--state-dtype int8 --transfer direct --stream-params"  # What is chosen for that model.
+PRESETS = {
+    "8b": ((32, 4096, 14336, 32, 8, 128256), "--batch-size 8 --seq-len 4096"),
+    # For the host's peak on a machine without a GPU.
+    "1b": ((16, 2048, 8192, 32, 8, 8192), f"--batch-size 1 --seq-len 16 --steps 2 {AS_8B}"),
+    "tiny": ((2, 64, 128, 4, 2, 512), f"--batch-size 2 --seq-len 32 --learning-rate 1e-2 {AS_8B}"),
+}
+OFFSETS = 1 << 20
+
+
+@dataclass(frozen=True)
+class RandomWeight:
+    """Each read is another window on one random stretch, since drawing billions takes a while."""
+
+    shape: tuple[int, ...]
+    stretch: np.ndarray
+    seed: int
+    dtype: np.dtype = np.dtype(np.float32)  # noqa: RUF009
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self[:]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        wanted = range(self.shape[0])[rows]
+        shape = len(wanted), *self.shape[1:]
+        window = self.stretch[np.random.default_rng([self.seed, wanted.start]).integers(OFFSETS) :]
+        size = math.prod(shape)
+        return window[:size].reshape(shape) if size <= window.size else np.resize(window, shape)
+
+
+def random_params(model: llm.Model) -> PyTree:
+    params = model.random_params()
+    size = model.config.width * model.config.mlp_width + OFFSETS
+    stretch = np.asarray(llm.lazy.uniform((size,), np.float32, [0]))
+    seeds = iter(range(len(jax.tree.leaves(params))))
+    quick = lambda leaf, is_matrix: (
+        RandomWeight(leaf.shape, stretch, next(seeds)) if is_matrix else leaf
+    )
+    return jax.tree.map(quick, params, model.decays(params))
+
+
+def random_batch(job: Job, rows: int) -> Batch:
+    """One example to a row, which costs the most attention."""
+    shape = rows, job.length
+    tokens, targets = np.random.default_rng(0).integers(
+        job.model.config.vocabulary, size=(2, *shape), dtype=np.int32
+    )
+    positions = np.tile(np.arange(job.length, dtype=np.int32), (rows, 1))
+    batch = {"tokens": tokens, "targets": targets, "positions": positions}
+    return batch | {"segments": np.ones(shape, np.int32), "weights": np.ones(shape, np.float32)}
+
+
+def decide(job: Job) -> tuple[machine.Machine, Choice]:
+    """This machine, and the choice for the one that is planned for."""
+    found, card = machine.look(None, None), gpus.find(job.settings.gpu)
+    memory = min(card.memory_bytes, found.device_bytes or card.memory_bytes)
+    return found, choose(job, machine.Machine(card.name, 1, memory, job.settings.host_memory))
+
+
+def cap(found: machine.Machine, choice: Choice) -> None:
+    """Leaves JAX one GPU, and as many bytes of it as it would have on the card."""
+    os.environ.update(choice.environment)
+    if found.device_bytes and choice.machine.device_bytes:
+        share = float(choice.environment.get(FRACTION_SETTING, DEFAULT_FRACTION))
+        for name in machine.FRACTION_SETTINGS:
+            os.environ.pop(name, None)
+        share *= choice.machine.device_bytes / found.device_bytes
+        os.environ[FRACTION_SETTING] = f"{share:.4f}"
+    if found.device_bytes and found.devices > 1:
+        jax.config.update("jax_cuda_visible_devices", "0")
+
+
+def planned(document: Findings, flags: Sequence[str], environment: dict[str, str]) -> Findings:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(document))
+        command = [sys.executable, "-m", "jaxoffload", "plan", "--json", "--model", folder, *flags]
+        child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if child.returncode:
+        return {"no_plan": child.stderr[-500:]}
+    plan = json.loads(child.stdout)
+    return {f"planned_{key}": plan[key] for key in ("device_bytes", "host_bytes", "baseline_bytes")}
+
+
+def train(job: Job, choice: Choice, began: float) -> Findings:
+    def say(text: str) -> None:
+        resident = _machine.format_bytes(_machine.resident_bytes())
+        print(f"{time.perf_counter() - began:6.1f} s, {resident} resident: {text}", flush=True)
+
+    layout, device = choice.layout, jax.local_devices()[0]
+    attention = job.model.attention_for(job.length, layout.dtype)
+    say(f"{device.device_kind}, {attention} attention, {layout}, {choice.environment}")
+    findings: Findings = layout._asdict() | {"attention": attention, "device": device.device_kind}
+    findings["baseline_bytes"] = _machine.resident_bytes()
+    batches, steps = [random_batch(job, layout.rows)] * layout.accumulate, job.settings.steps or 1
+    with training.start(job, layout, random_params(job.model), steps) as trainer:
+        say("the Trainer is ready")
+        findings["transfer"], losses, ends = trainer.transfer, [], [time.perf_counter()]
+        for step in range(1, steps + 1):
+            record = training.update(trainer, batches)
+            losses.append(record["loss"])
+            ends.append(time.perf_counter())
+            say(f"step {step} took {ends[-1] - ends[-2]:.2f} s, loss {losses[-1]:.4f}")
+
+    seconds, memory = np.diff(ends).tolist(), device.memory_stats() or {}
+    step_seconds = statistics.median(seconds[1:] or seconds)
+    findings |= {
+        "start_up_seconds": ends[0] - began,
+        "first_step_seconds": seconds[0],  # With its compilation.
+        "step_seconds": step_seconds,
+        "tokens_per_second": record["tokens"] / step_seconds,
+        "losses": losses,
+        "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+    }
+    if memory:
+        findings["peak_device_bytes"] = memory["peak_bytes_in_use"] + choice.outside_pool_bytes
+        findings["cap_bytes"] = memory["bytes_limit"] + choice.outside_pool_bytes
+    say(f"{findings['tokens_per_second']:,.0f} tokens a second; waiting for plan")
+    return findings
+
+
+def run(preset: str, more_flags: Sequence[str] = (), attention: str | None = None) -> Findings:
+    """JAX must not have started in this process."""
+    began, (sizes, own_flags) = time.perf_counter(), PRESETS[preset]
+    document = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0}
+    document |= dict(zip(SIZES, sizes, strict=True))
+    flags = [*MACHINE.split(), *own_flags.split(), *more_flags]
+    settings = parse(["--model", preset, *flags], is_plan=True)
+    model = llm.describe(document, attention=attention)
+    job = Job(model, settings, settings.rows, settings.seq_len or 0)
+
+    with ThreadPoolExecutor(1) as beside:
+        plan = beside.submit(planned, document, flags, os.environ | {"JAX_PLATFORMS": "cpu"})
+        found, choice = machine.before_jax_starts(decide, job)
+        if preset == "8b" and (not found.device_bytes or machine.host_bytes() < choice.host_bytes):
+            needed = _machine.format_bytes(choice.host_bytes)
+            return {"skipped": f"it needs a GPU, and {needed} of host memory"}
+        cap(found, choice)
+        findings = train(job, choice, began) | plan.result()
+    for side in ("device", "host"):
+        peak, expected = (findings.get(f"{x}_{side}_bytes") for x in ("peak", "planned"))
+        findings |= {f"{side}_peak_over_plan": peak / expected} if peak and expected else {}
+    first, *later = findings["losses"]
+    if not (np.isfinite([first, *later]).all() and min(later, default=0) < first):
+        findings["error"] = "the loss did not fall"
+    return findings
+
+
+if __name__ == "__main__":
+    epilog = "Other flags are those of `python -m jaxoffload plan`, such as --steps or --transfer."
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu.llama", None, __doc__, epilog)
+    parser.add_argument("--preset", choices=PRESETS, default="8b")
+    parser.add_argument("--attention", choices=["cudnn", "blockwise"])
+    args, rest = parser.parse_known_args()
+    result = run(args.preset, rest, args.attention)
+    print(json.dumps(result, indent=2))
+    sys.exit("error" in result)
