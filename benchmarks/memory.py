@@ -29,6 +29,7 @@ CASES: dict[str, dict[str, Any]] = {
     "int8, streamed": {"state_dtype": "int8", "stream_params": True},
     "int8, delayed": {"state_dtype": "int8", "delay": jaxoffload.Delay(warmup=2)},
     "int8, accumulate=2": {"state_dtype": "int8", "accumulate": 2},
+    "int8, accumulate=2, direct": {"state_dtype": "int8", "accumulate": 2, "transfer": "direct"},
     "state_dir": {"state_dir": "."},
 }
 LEAF = (5000, 2000)
@@ -60,7 +61,7 @@ def measure(leaves: int, steps: int, cap: int | None, options: dict[str, Any]) -
         small.step()  # Loads the compiler, whose size does not depend on the model's.
         small.restore(small.save(folder))
     if cap:
-        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+        resource.setrlimit(resource.RLIMIT_DATA, (resident("VmData") + cap,) * 2)
     count, before, cache = leaves * LEAF[0] * LEAF[1], resident(), cached()
     device = 0 if options.get("stream_params") else 2 * count
     with tempfile.TemporaryDirectory(dir=".") as folder, build(leaves, LEAF, **options) as trainer:
@@ -78,7 +79,7 @@ def main() -> None:
     parser.add_argument("--millions", type=int, default=100, help="of parameters, in tens")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--cap-gib", type=float, help="limits the process's private memory")
+    parser.add_argument("--cap-gib", type=float, help="limits what the Trainer may allocate")
     args = parser.parse_args()
     job = args.millions // 10, args.steps, args.cap_gib and int(args.cap_gib * 2**30)
 

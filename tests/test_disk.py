@@ -120,6 +120,15 @@ def test_a_large_state_keeps_only_its_weights_past_close(tmp_path, monkeypatch):
         state_of(ours)
 
 
+def test_close_gives_the_space_back_though_ram_is_short(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    with wide(state_dir=tmp_path):
+        monkeypatch.setattr(disk.HostArray, "zeros", refuse)
+    assert not open_files(tmp_path)
+
+
 def test_a_small_disk_is_refused_with_the_bytes_needed(tmp_path):
     count = shutil.disk_usage(tmp_path).free // 4096 * 4096
     layout = Layout((count,), jax.make_mesh((1,), ("data",), devices=jax.devices("cpu")), jax.P())

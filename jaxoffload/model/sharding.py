@@ -1,6 +1,7 @@
 """The mesh, and how weights and arguments lie on it."""
 
 import math
+import sys
 import warnings
 from typing import Any
 
@@ -52,13 +53,15 @@ def leaf_specs(params: PyTree, param_specs: PyTree, mesh: Mesh) -> list[Partitio
 def _own_specs(params: PyTree, mesh: Mesh) -> list[PartitionSpec]:
     """What the leaves say of themselves, by Flax's metadata or by their placement."""
     import flax.linen as nn
-    from flax import nnx
 
-    is_box = lambda x: isinstance(x, nn.meta.AxisMetadata | nnx.Variable)
+    # Only a program that has imported NNX can have its variables, and it may not even import.
+    nnx: Any = sys.modules.get("flax.nnx")
+    is_variable = lambda x: nnx is not None and isinstance(x, nnx.Variable)
+    is_box = lambda x: isinstance(x, nn.meta.AxisMetadata) or is_variable(x)
     specs = []
     for node in jax.tree.leaves(params, is_leaf=is_box):
         declared: Any = None
-        if isinstance(node, nnx.Variable):
+        if is_variable(node):
             declared = jax.tree.leaves(nnx.get_partition_spec(node))
         elif isinstance(node, nn.LogicallyPartitioned):
             declared = [nn.logical_to_mesh_axes(node.names, node.rules)]

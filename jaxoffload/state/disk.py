@@ -87,6 +87,8 @@ class DiskStore(Store):
             if 2 * sum(plane.stored_bytes for plane in kept) <= _machine.memory_limit()[0]:
                 for plane in kept:
                     plane.move_to_ram()
+        except MemoryError:  # Likewise, under a limit on the process.
+            pass
         finally:
             self._planes = []
             self._file.close()
