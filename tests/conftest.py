@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -14,7 +15,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_gpu_exclude_nondeterministic_ops=true --xla_allow_excess_precision=false "
-    "--xla_gpu_enable_triton_gemm=false",
+    "--xla_gpu_enable_triton_gemm=false"
+    # Without a GPU, most of the tests' time is LLVM's, for programs that hardly run.
+    + " --xla_backend_optimization_level=0" * (not Path("/dev/nvidiactl").exists()),
 )
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_default_matmul_precision", "highest")

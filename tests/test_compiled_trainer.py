@@ -27,6 +27,7 @@ def plan(config, rows=4, **options):
         return jaxoffload.plan(model.loss, model.shapes(), jaxoffload.cpu_adamw(), batch, **options)
 
 
+@pytest.mark.slow
 def test_13b_in_30_gib():
     result = plan(gpt.PRESETS["13b"])
     assert 2 * result.parameters < result.device_bytes <= 30 * GIB
@@ -36,10 +37,12 @@ def test_13b_in_30_gib():
     assert "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=128" in str(result)
 
 
+@pytest.mark.slow
 def test_a_python_loop_of_layers():
     assert plan(gpt.Config(16, 4096, 32, scan=False)).device_bytes <= 10.5 * GIB
 
 
+@pytest.mark.slow
 def test_70b_streamed():
     result = plan(gpt.PRESETS["70b"], stream_params=True)
     assert result.parameters > 70e9 and result.device_bytes <= 14 * GIB
@@ -97,6 +100,7 @@ def test_each_layer_is_copied_from_and_to_its_own_place(stream_params, devices):
     assert reads == (expected(*forward, (matrix, 2, 0), (matrix, 1, -1)) if stream_params else [])
 
 
+@pytest.mark.slow
 def test_a_late_gradient_is_named_with_advice():
     def loss(params, x):
         layer = lambda x, w: (jnp.tanh(x @ w), None)
