@@ -16,7 +16,7 @@ import optax
 
 from jaxoffload import _machine, kernel
 from jaxoffload._machine import format_bytes
-from jaxoffload.device import pool
+from jaxoffload.device import direct_check, pool
 from jaxoffload.ffi import routes
 from jaxoffload.planner import compiler
 from jaxoffload.state.block_file import BlockFile, aligned_bytes
@@ -43,6 +43,7 @@ def examine(state_dir: Path | None = None) -> bool:
         "Route of plan": lambda: compiler.missing() or "the XLA:GPU compiler",
         "Self-test, cpu_adam": lambda: _matches_optax(_drop_in_step()),
         "Self-test, pinned": lambda: _matches_optax(_trainer("pinned").params),
+        "Self-test, direct": _direct_self_test,
         "Self-test, callback": lambda: _matches_optax(_trainer("callback").params),
         "state_dtype=int8": lambda: _matches_optax(_trainer("pinned", state_dtype="int8").params),
         "state_dir": lambda: _disk(state_dir) if state_dir else "name one with --state-dir",
@@ -154,6 +155,11 @@ def _trainer(transfer: str, **options: Any) -> Trainer:
     with Trainer(_loss, WEIGHTS, optimizer, **options) as trainer:
         trainer.step()
     return trainer
+
+
+def _direct_self_test() -> str:
+    direct_check.self_test(default_device())  # A Trainer would only warn, and take another route.
+    return _matches_optax(_trainer("direct", stream_params=True).params)
 
 
 def _matches_optax(weights: Any) -> str:

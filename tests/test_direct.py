@@ -201,6 +201,14 @@ def test_a_checkpoint_in_mid_window_resumes_exactly_and_on_the_other_route(delay
     assert_same_bits(state_of(train(resumed, data[5:])), want)
 
 
+def test_a_trainer_stays_on_the_device_that_it_was_made_for():
+    with jax.default_device(jax.devices()[-1]):
+        ours = trainer(stream_params=True)
+    head = train(ours, batches(1)).evaluate(lambda params: params["head"])
+    assert head.devices() == {jax.devices()[-1]}
+    assert_same_bits(head, ours.params["head"])
+
+
 def test_trainers_on_two_threads_take_turns():
     got, data = [], batches(20)
     work = lambda: got.append(state_of(train(trainer(stream_params=True), data)))

@@ -27,9 +27,8 @@ PATIENCE = 60
 
 @pytest.fixture
 def layer_by_layer(monkeypatch):
-    """An update's batches are no larger than a layer of the small model."""
-    for name in ("ORDERED_CHUNK_ELEMENTS", "ORDERED_BATCH_ELEMENTS"):
-        monkeypatch.setattr(stores, name, 64)
+    """An update's batches follow the layers of the small model."""
+    monkeypatch.setattr(stores, "ORDERED_CHUNK_ELEMENTS", 64)
 
 
 def before_updates(monkeypatch, action):

@@ -19,7 +19,15 @@ def trainer_of(loss, devices=1, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"stream_params": True}, {"transfer": "callback"}, {"devices": 2}], ids=str
+    "options",
+    [
+        {},
+        {"stream_params": True},
+        {"transfer": "callback"},
+        {"devices": 2},
+        {"transfer": "direct", "stream_params": True},
+    ],
+    ids=str,
 )
 def test_ordered_effects_keep_their_order(options, capsys):
     def layer(x, w):

@@ -68,6 +68,7 @@ def train_every_way(folder):
         on_all_devices(),
         on_all_devices((2, 2), stream_params=True),
         on_all_devices((2, 2), transfer="callback"),
+        on_all_devices((2, 2), transfer="direct", stream_params=True),
     ]
     with warnings.catch_warnings(record=True, action="always") as caught:
         trainers.append(on_all_devices(optimizer=ADAMW))
@@ -89,7 +90,7 @@ def test_two_processes_train_like_one_device_and_swap_checkpoints_with_it(tmp_pa
     train(problems.trainer(**OPTIONS), DATA[:5]).save(tmp_path / "from one")
     first, second = run(train_every_way, tmp_path)
     want = problems.optax_loop(ADAMW, DATA, **OPTIONS)
-    assert_close(first["states"], [want] * 4)
+    assert_close(first["states"], [want] * 5)
     assert_same_bits(first["states"], second["states"])
     assert any("only jaxoffload's own optimizers are partitioned" in w for w in first["warnings"])
 

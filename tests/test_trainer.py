@@ -21,6 +21,8 @@ from support import assert_close, assert_same_bits
 
 RATE = optax.warmup_cosine_decay_schedule(0.0, 0.02, 2, 12)
 MASK = {"layers": True, "bias": False, "head": True, "odd": False, "gain": False}
+ROUTES = [{}, {"transfer": "callback"}, {"stream_params": True}]
+ROUTES += [{"transfer": "direct", "stream_params": True}]
 RECIPES = [
     ("adam", {"learning_rate": 0.01}),
     ("lion", {"learning_rate": RATE, "b1": 0.8, "weight_decay": 0.3, "mask": MASK}),
@@ -54,7 +56,7 @@ def test_fused_optimizers_match_optax(name, arguments):
             "delay": st.none() | st.builds(Delay, st.integers(0, 3), st.booleans()),
         }
     ),
-    route=st.sampled_from([{}, {"transfer": "callback"}, {"stream_params": True}]),
+    route=st.sampled_from(ROUTES),
     adamw=st.sampled_from([jaxoffload.cpu_adamw, optax.adamw]),
     poisoned=st.sets(st.integers(0, 11), max_size=2),
 )
@@ -183,7 +185,7 @@ def test_a_step_reports_loss_and_norm():
     assert min(result.device_time, result.transfer_time, result.update_time, result.wait_time) > 0
 
 
-@pytest.mark.parametrize("route", [{}, {"transfer": "callback"}, {"stream_params": True}])
+@pytest.mark.parametrize("route", ROUTES)
 def test_frozen_and_odd_leaves(route):
     frozen = {
         "wide": np.array([0.1, 1e-300]),
@@ -275,11 +277,11 @@ def test_failed_pinning_says_why_and_uses_callbacks(monkeypatch):
     want = state_of(train(trainer(), batches(3)))
     monkeypatch.setattr(pinned.PinnedRoute, "stage", refuse)
     with pytest.warns(UserWarning, match="2.0 KiB.*HOST_MEMORY_LIMIT_GB.*RESOURCE_EXHAUSTED"):
-        ours = trainer()
+        ours = trainer(transfer="pinned")
     assert ours.transfer == "callback"
     assert_same_bits(state_of(train(ours, batches(3))), want)
     with pytest.raises(MemoryError, match="stream_params"):
-        trainer(stream_params=True)
+        trainer(transfer="pinned", stream_params=True)
 
 
 def test_pinned_memory_that_ignores_writes_is_found_out(monkeypatch):
@@ -287,7 +289,7 @@ def test_pinned_memory_that_ignores_writes_is_found_out(monkeypatch):
     copied = lambda array, layout: type(v := view(array, layout))([v.pieces[0].copy()], layout)
     monkeypatch.setattr(pinned, "_view", copied)
     with pytest.warns(UserWarning, match="did not come back"):
-        assert trainer().transfer == "callback"
+        assert trainer(transfer="pinned").transfer == "callback"
 
 
 @pytest.mark.parametrize(
@@ -335,4 +337,4 @@ def test_a_model_too_large_for_the_host_is_refused_with_the_bytes_needed():
     huge = {"w": np.broadcast_to(np.float32(0), (10**6, 10**6))}
     on_device = 2 * (jax.default_backend() == "cpu")
     with pytest.raises(MemoryError, match=rf"needs {(20 + on_device) * 10**12 + 8} bytes"):
-        trainer(params=huge, compute_dtype="bfloat16", delay=Delay())
+        trainer(params=huge, compute_dtype="bfloat16", delay=Delay(), transfer="pinned")

@@ -40,8 +40,9 @@ class Program:
         self.late: list[str] = []
         self._jit = jit_for(model.platform)
         results = [route.result_sharding(i) for i in range(len(model.trained))]
-        replicated = jax.NamedSharding(model.mesh, jax.P())
-        self.step = self._jit(self._step, out_shardings=((results, replicated, None), None))
+        # That of the receipt keeps a program on the mesh even if no operand lies there.
+        self._replicated = replicated = jax.NamedSharding(model.mesh, jax.P())
+        self.step = self._jit(self._step, out_shardings=((results, replicated, None), replicated))
         self._evaluators: dict[Hashable, Wrapped] = {}
         self._constants = Constants()
         self._step_compilations = Compilations("the step")
@@ -75,7 +76,8 @@ class Program:
         except TypeError:
             key = id(fn), id  # The evaluator keeps `fn` alive, so its id stays its own.
         evaluator = self._evaluators.pop(key, None) or self._jit(
-            lambda weights, args: self._evaluate(fn, weights, args)
+            lambda weights, args: self._evaluate(fn, weights, args),
+            out_shardings=(None, self._replicated),
         )
         self._evaluators[key] = evaluator
         if len(self._evaluators) > EVALUATORS_KEPT:

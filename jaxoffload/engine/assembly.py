@@ -101,8 +101,10 @@ def _connect(blueprint: Blueprint, cluster: Cluster, cores: CorePool) -> _Transp
     model, options = blueprint.model, blueprint.options
     if blueprint.is_direct:
         direct = DirectRoute(model, options.compute_dtype)
+        staged: list[_Transport] = []
         cluster.together(lambda: direct.connect(blueprint.rings, cores.run))
-        return _stage(blueprint, direct)
+        cluster.together(lambda: staged.append(_stage(blueprint, direct)))
+        return staged[0]
 
     layouts = [leaf.layout for leaf in model.trained]
     if options.transfer == "pinned":

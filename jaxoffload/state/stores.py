@@ -15,6 +15,7 @@ Batch = Sequence[tuple[Tensor, Chunk]]
 
 # A sweep in a given order follows it this closely, in batches that still keep many threads busy.
 ORDERED_CHUNK_ELEMENTS, ORDERED_BATCH_ELEMENTS = 1 << 22, 1 << 24
+LEAST_ORDERED_BATCHES = 32  # Whoever follows the sweep waits for the whole of the first.
 
 
 class Stretch(NamedTuple):
@@ -91,7 +92,9 @@ class Store(abc.ABC):
         ]
         if order is not None:
             slots = len({chunk.slot for _, chunk in chunks})
-            chunks, most = _in_order(chunks, order, size), min(most, slots * ORDERED_BATCH_ELEMENTS)
+            share = max(sum(chunk.size for _, chunk in chunks) // LEAST_ORDERED_BATCHES, size)
+            chunks = _in_order(chunks, order, size)
+            most = min(most, slots * ORDERED_BATCH_ELEMENTS, share)
         groups = list(_grouped(chunks, most))
 
         def lend(number: int, arrays: list[np.ndarray]) -> None:
