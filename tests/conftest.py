@@ -12,13 +12,14 @@ jax.config.update("jax_num_cpu_devices", 4)
 # On a GPU, test processes share the card, round as the program says and repeat their results.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Without Triton's matrix products, a streamed and a resident step compile to the same arithmetic.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_gpu_exclude_nondeterministic_ops=true --xla_allow_excess_precision=false "
-    "--xla_gpu_enable_triton_gemm=false"
-    # Without a GPU, most of the tests' time is LLVM's, for programs that hardly run.
-    + " --xla_backend_optimization_level=0" * (not Path("/dev/nvidiactl").exists()),
-)
+flags = [
+    "--xla_gpu_exclude_nondeterministic_ops=true",
+    "--xla_allow_excess_precision=false",
+    "--xla_gpu_enable_triton_gemm=false",
+]
+if not Path("/dev/nvidiactl").exists():  # Most of the time is LLVM's, for programs that hardly run.
+    flags.append("--xla_backend_optimization_level=0")
+os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_default_matmul_precision", "highest")
 
