@@ -114,7 +114,7 @@ def test_a_table_in_each_layer_still_leaves_early():
     tables, optimizer = np.ones((3, 8, 1), np.float32), jaxoffload.cpu_adam()
     with jaxoffload.Trainer(loss, tables, optimizer, stream_params=True) as trainer:
         assert trainer.step(np.zeros(4096, np.int32)).grad_norm == pytest.approx(3**0.5)
-        assert not trainer._program.late
+        assert not trainer._pipeline.program.late
 
 
 @given(

@@ -94,7 +94,7 @@ def check_gradient(loss, params, argument, **options):
         assert_close(trainer.step(argument).loss, want_loss)
         assert_close(optax.tree.get(trainer.opt_state, "mu"), want)
         assert_close(trainer.evaluate(loss, argument), want_loss)
-        return trainer._program.late
+        return trainer._pipeline.program.late
 
 
 @given(st.lists(stacks, min_size=1, max_size=2), st.booleans(), st.sampled_from(ROUTES))
