@@ -44,7 +44,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c ${tuning})
   # GCC 12 warns of the undefined registers in its own AVX-512 headers.
   add_isa(avx512 -mavx512f -mavx512dq -mavx512bw
-          $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+          $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon)
 endif()
