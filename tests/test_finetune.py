@@ -170,9 +170,9 @@ def test_another_run_in_the_same_folder_is_refused(finetune, files, finished, tm
     assert "--data gives other tokens" in finetune(finished[0], data=other).err
     result = finetune(finished[0], learning_rate=0.02)
     assert result.status == 1 and "--learning-rate was 0.001 and is now 0.02" in result.err
-    with commands.Output(finished[0]).held():
-        assert "another finetune is running" in finetune(finished[0]).err
     assert contents(finished[0]) == before
+    with commands.Output(tmp_path / "busy").held():
+        assert "another finetune is running" in finetune(tmp_path / "busy").err
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_file_of_the_user_is_never_overwritten(finetune, tmp_path, name, no_we
     (tmp_path / name).write_text("{}")
     result = finetune(tmp_path)
     assert result.status == 1 and f"would overwrite {tmp_path / name}" in result.err
-    assert (tmp_path / name).read_text() == "{}"
+    assert contents(tmp_path) == {tmp_path / name: b"{}"}
 
 
 @pytest.mark.parametrize(

@@ -142,13 +142,24 @@ def test_a_long_conversation_is_rendered_a_few_times_only(load, template, monkey
         "\ufeff" + jsonl(CLEAN).replace("\n", "\r\n"),
         "\n \n" + jsonl(CLEAN).replace("\n", "\n\n").rstrip("\n"),
         "".join("\ufeff" + jsonl([record]) for record in CLEAN),
+        jsonl(CLEAN).replace('"assistant"', '"Assistant "'),
         json.dumps(CLEAN),
         json.dumps(CLEAN, indent=2),
         jsonl(CLEAN).encode("utf-16"),
         jsonl(CLEAN).encode("utf-16-be"),
         jsonl([{"messages": None, "id": 7} | record for record in CLEAN]),
     ],
-    ids=["bom-crlf", "blank", "joined", "array", "indented", "utf-16", "utf-16-be", "nulls"],
+    ids=[
+        "bom-crlf",
+        "blank",
+        "joined",
+        "role",
+        "array",
+        "indented",
+        "utf-16",
+        "utf-16-be",
+        "nulls",
+    ],
 )
 @pytest.mark.parametrize("name", ["data.jsonl", "data.txt"])
 def test_files_as_people_save_them_read_like_a_clean_one(load, contents, name):
@@ -214,6 +225,7 @@ def test_an_array_on_one_line_may_exceed_the_limit(load, monkeypatch):
         ("\n", {}, "nothing to train on: it is empty"),
         ([chat("a")], {}, "nothing to train on: 1 left out: no turn of the assistant"),
         ('[{"text": "a"},\n', {}, "line 1: the array that opens here is never closed"),
+        ("a\nb\0", {"name": "data.txt"}, "line 2: it has a NUL"),
         ("a,b\n", {"name": "data.csv"}, "is a .csv file"),
     ],
 )

@@ -124,9 +124,9 @@ def test_the_advice_for_a_host_is_counted(gib, expected):
 def test_plan_names_the_extra_that_it_needs(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(compiler, "PLUGINS", ("absent-plugin",))
     (tmp_path / "config.json").write_text(json.dumps(llm_models.LLAMA))
-    assert __main__.main(["plan", "--model", str(tmp_path), "--json"]) == 1
+    assert __main__.main(["plan", "--model", str(tmp_path), "--json", "--data", "absent"]) == 1
     out, err = capsys.readouterr()
-    assert not out and 'the "plan" extra' in err
+    assert not out and 'the "plan" extra' in err and "without --data" in err
 
 
 @pytest.mark.compiler

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from pathlib import Path
 
 import jax
@@ -27,8 +28,11 @@ ROW_MULTIPLE = 64
 def plan(settings: Settings) -> int:
     model = llm.describe(settings.model)
     job = Job(model, settings, settings.rows, _longest_row(model, settings))
-    if settings.data and settings.data.exists():  # Short or few examples make a smaller job.
-        job, _, _ = prepare(model, settings)
+    if settings.data:  # Short or few examples make a smaller job.
+        try:
+            job, _, _ = prepare(model, settings)
+        except InputError as error:
+            print(f"Planning full rows and batches, without --data: {error}", file=sys.stderr)
     report = planning.report(job)
     print(json.dumps(report.as_json(), indent=2) if settings.json else report)
     return 0
@@ -45,13 +49,14 @@ def finetune(settings: Settings) -> int:
     job, data, course = prepare(llm.describe(settings.model), settings)
     _tell_of_data(data, course)
 
+    recipe = _recipe(settings) | {"--data": data.digest()}
+    output.require_same(recipe)
+    if output.is_trained and output.is_exported:
+        _say(f"{output.folder} holds the result of this run already.")
+        return 0
+    llm.require_exportable(output.folder)
     with output.held():
-        recipe = _recipe(settings) | {"--data": data.digest()}
-        output.require_same(recipe)
-        if output.is_trained and output.is_exported:
-            _say(f"{output.folder} holds the result of this run already.")
-            return 0
-        llm.require_exportable(output.folder)
+        output.require_same(recipe)  # Another run may have come and gone meanwhile.
         if not output.is_trained and (number := _train(job, data, course, output, recipe)):
             return 128 + number
         _export(settings, data, output)

@@ -34,7 +34,7 @@ def device_use(model: Model, rows: int, length: int, dtype: str, is_streamed: bo
     inputs = config.layers * tokens * config.width * size  # That each layer is recomputed from.
     scores = rows * config.heads * min(length, blockwise.BLOCK) ** 2 * 12
     mask = rows * length**2 * size  # cuDNN reads one in place of the scores.
-    in_layer = tokens * size * (5 * config.mlp_width + 6 * config.width + 6 * queries)
+    in_layer = tokens * size * (4 * config.mlp_width + 6 * config.width + 6 * queries)
     in_layer += max(scores, mask) + 2 * layer * size
     # The head's gradient is joined from its chunks, and the embedding's is summed in float32.
     at_ends = table * (4 + size) + 8 * tokens * config.width

@@ -78,7 +78,8 @@ def _conversation(given: Any, first_taught: int, tools: Any) -> Conversation:
             messages.append(_message(message))
         except InputError as error:
             raise InputError(f"message {index + 1}: {error}") from None
-        if message["role"] == "assistant" and index >= first_taught and message.get("weight") != 0:
+        is_answer = messages[-1]["role"] == "assistant"
+        if is_answer and index >= first_taught and message.get("weight") != 0:
             taught.append(index)
     return Conversation(messages, taught, tools)
 
@@ -88,7 +89,8 @@ def _message(given: Any) -> Message:
         raise InputError(f'expected an object with "role" and "content", but found {_show(given)}')
     # Tables that are saved as JSON fill the fields that a message lacks with null.
     message = {key: value for key, value in given.items() if value is not None}
-    if _string("role", message.get("role")) not in ROLES:
+    message["role"] = _string("role", message.get("role")).strip().lower()
+    if message["role"] not in ROLES:
         raise InputError(f"the role {_show(message['role'])} is none of {', '.join(ROLES)}")
     if message.get("weight", 1) not in (0, 1):
         raise InputError(f'"weight" must be 0 or 1, but is {_show(message["weight"])}')

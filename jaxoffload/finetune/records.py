@@ -63,6 +63,8 @@ def _looks_like_json(head: str) -> bool:
 def _require_text(text: str, line: int, file: TextIO) -> None:
     if found := _NOT_TEXT.search(text):
         line += text.count("\n", 0, found.start())
+        if found[0] == "\0":
+            raise LineError(line, "it has a NUL, so it is no text, or has another --encoding")
         encoding = file.encoding.removesuffix("-sig")
         raise LineError(line, f"it is not {encoding} text; name its --encoding, such as cp1252")
 
