@@ -38,7 +38,8 @@ def remedies(job: Job, machine: Machine) -> Iterator[Remedy]:
 
     def attempt(freed: tuple[str, ...], **changes: Any) -> Remedy | None:
         changes = {name: x for name, x in changes.items() if x != _value(job, name)}
-        changed = dataclasses.replace(settings, **dict.fromkeys(freed), **changes)
+        values: dict[str, Any] = dict.fromkeys(freed) | changes
+        changed = dataclasses.replace(settings, **values)
         rows = changed.rows if changed.rows != settings.rows else job.rows
         new = Job(job.model, changed, rows, changed.seq_len or job.length)
         choice = choose(new, machine)

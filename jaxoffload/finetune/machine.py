@@ -50,7 +50,8 @@ def before_jax_starts(function: Callable[..., Result], *args: object) -> Result:
     XLA reads them once, when JAX first computes or asks for a device. So where there may be a GPU,
     `function` runs in another process, whose limit is the whole card and which allocates nothing.
     """
-    if jax.config.jax_platforms == "cpu" or importlib.util.find_spec("jax_plugins") is None:
+    is_cpu = jax.config.values["jax_platforms"] == "cpu"
+    if is_cpu or importlib.util.find_spec("jax_plugins") is None:
         return function(*args)
     looking = dict.fromkeys([*FRACTION_SETTINGS, "XLA_PYTHON_CLIENT_ALLOCATOR"])
     looking |= {FRACTION_SETTING: "1.0", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

@@ -37,10 +37,11 @@ class Encoder:
         self._tokenizer, self._name, self._eos = tokenizer, name, tokenizer.eos_ids[0]
         self.stops: set[int] = set()
 
-        added = tokenizer.document.get("added_tokens", [])
+        document: dict[str, Any] = tokenizer.document
+        added = document.get("added_tokens", [])
         special = {token["content"]: token["id"] for token in added if token["special"]}
         self._spelling = any_of(special)
-        special.pop(tokenizer.document["model"].get("unk_token"), None)  # Any text may yield it.
+        special.pop(document["model"].get("unk_token"), None)  # Any text may yield it.
         self._special, self._special_ids = any_of(special), np.array([*special.values()], int)
         bare, framed = (tokenizer.encode("a", add_special_tokens=x).tolist() for x in (False, True))
         self._opening = framed[: framed.index(bare[0])] if bare else []
