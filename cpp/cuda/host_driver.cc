@@ -36,7 +36,7 @@ Driver HostDriver() {
   Define(driver.primary_context,
          [](Context* result, int device) { *result = HostContext(device); });
   driver.allocate.function = [](Address* result, size_t bytes) {
-    *result = AddressOf(std::malloc(bytes));
+    *result = reinterpret_cast<Address>(std::malloc(bytes));
     return *result ? 0 : kOutOfMemory;
   };
   Define(driver.free, [](Address address) { std::free(PointerTo(address)); });
