@@ -130,6 +130,7 @@ def test_plan_names_the_extra_that_it_needs(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.compiler
+@pytest.mark.slow
 def test_the_headline(tmp_path, capsys):
     result = plan(llm_models.LLAMA3_8B, tmp_path, capsys, *HEADLINE, "--host-memory", "62GiB")
     assert result["fits"] and result["parameters"] == 8_030_261_248 and not result["disk_bytes"]
