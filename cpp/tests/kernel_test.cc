@@ -249,6 +249,11 @@ int main(int argc, char** argv) {
     context = argv[i];
     CHECK(std::ranges::count(isas, context) == 1);
   }
+#ifdef __SANITIZE_THREAD__  // All of it would take many minutes, and most is on one thread.
+  CheckSums(kThreadedLength, DType::kBFloat16, 0);
+  TestConcurrentCallers();
+  return 0;
+#endif
   for (const DType dtype : kDTypes) {
     for (const int64_t length : kLengths) TestLength(length, dtype, length % 3);
     TestLength(kThreadedLength, dtype, dtype == DType::kFloat16);
