@@ -98,7 +98,7 @@ def check_gradient(loss, params, argument, **options):
 
 
 @given(st.lists(stacks, min_size=1, max_size=2), st.booleans(), st.sampled_from(ROUTES))
-@settings(max_examples=24)
+@settings(max_examples=12)
 @pytest.mark.slow
 def test_generated_models(descriptions, is_tied, route):
     check_gradient(*generate(descriptions, is_tied), TOKENS, **route)

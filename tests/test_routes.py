@@ -82,7 +82,7 @@ def test_both_forms_of_every_optimizer_match_optax(name, options, plain, monkeyp
 def test_doctor(tmp_path):
     lines = run_python("-m", "jaxoffload", "doctor", "--state-dir", tmp_path).stdout.splitlines()
     assert [line.split()[1][:6] for line in lines if line.startswith("state_")] == ["passed"] * 2
-    assert [line.split()[-1] for line in lines if line.startswith("Self-test")] == ["passed"] * 3
+    assert [line.split()[-1] for line in lines if line.startswith("Self-test")] == ["passed"] * 4
     assert any(jaxoffload.kernel.isa() in line for line in lines)
 
 
@@ -90,7 +90,7 @@ def test_doctor_reports_a_wrong_result_and_goes_on(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "ELEMENTS", 1000)
     monkeypatch.setattr(doctor, "cpu_adam", lambda rate, eps: jaxoffload.cpu_adam(rate))
     assert not doctor.examine()
-    assert capsys.readouterr().out.count("FAILED: RuntimeError: the weights differ") == 4
+    assert capsys.readouterr().out.count("FAILED: RuntimeError: the weights differ") == 5
 
 
 @pytest.mark.parametrize(
