@@ -89,7 +89,8 @@ def main() -> None:
     print("| Optimizer | The host's part of a step | Over bare | Peak memory |\n|---|---|---|---|")
     for name, own in times.items():
         ratio, peak = timing.median_ratio(own, times["bare"]), peaks[name] / 1024
-        print(f"| {name} | {1e3 * statistics.median(own):.1f} ms | {ratio:.2f} | {peak:,.0f} MiB |")
+        milliseconds = 1e3 * ratio * statistics.median(times["bare"])
+        print(f"| {name} | {milliseconds:.1f} ms | {ratio:.2f} | {peak:,.0f} MiB |")
 
 
 if __name__ == "__main__":

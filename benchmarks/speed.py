@@ -95,7 +95,10 @@ def heats(size: int) -> dict[str, Heat]:
 
 
 def race(heat: Heat, rounds: int) -> dict[str, tuple[float, float]]:
-    """Nanoseconds a parameter, and that over the first contender's."""
+    """Nanoseconds a parameter, and that over the first contender's.
+
+    The machine's pace drifts, so each time is the first's median times the median ratio to it.
+    """
     gc.collect()
     steps = {name: entry.set_up(entry.shapes) for name, entry in heat.items()}
     times = {
@@ -103,7 +106,8 @@ def race(heat: Heat, rounds: int) -> dict[str, tuple[float, float]]:
         for name, seconds in timing.interleave(steps, rounds).items()
     }
     first = next(iter(times.values()))
-    return {n: (statistics.median(t), timing.median_ratio(t, first)) for n, t in times.items()}
+    ratios = {name: timing.median_ratio(own, first) for name, own in times.items()}
+    return {name: (ratio * statistics.median(first), ratio) for name, ratio in ratios.items()}
 
 
 def plot(results: dict[str, dict[str, tuple[float, float]]], path: Path) -> None:
