@@ -34,6 +34,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def compiler_flags(request, monkeypatch):
+    """The flags above change a step's memory, so the GPU compiler runs with users' defaults."""
+    if request.node.get_closest_marker("compiler"):
+        jax.devices()  # This process reads them once, here at the latest.
+        monkeypatch.delenv("XLA_FLAGS")
+
+
 @pytest.fixture(params=["plain", "pinned"])
 def placement(request, monkeypatch):
     """Runs a test as on the CPU backend, and again with the placement that a GPU gets."""

@@ -31,10 +31,12 @@ def plan(config, rows=4, **options):
 def test_13b_in_30_gib():
     result = plan(gpt.PRESETS["13b"])
     assert 2 * result.parameters < result.device_bytes <= 30 * GIB
-    assert result.host_bytes == pytest.approx(20 * result.parameters, rel=0.01)
+    arrays = result.host_bytes - result.pool_slack_bytes - result.baseline_bytes
+    assert arrays == pytest.approx(20 * result.parameters, rel=0.01)
     assert result.bytes_down == pytest.approx(2 * result.parameters, rel=0.001)
     assert not result.late_gradients
-    assert "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=128" in str(result)
+    assert result.pinned_bytes < result.pool_limit_gib * GIB < 1.1 * result.pinned_bytes
+    assert f"XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB={result.pool_limit_gib}," in str(result)
 
 
 @pytest.mark.slow
