@@ -39,5 +39,6 @@ def device_use(model: Model, rows: int, length: int, dtype: str, is_streamed: bo
     # The head's gradient is joined from its chunks, and the embedding's is summed in float32.
     at_ends = table * (4 + size) + 8 * tokens * config.width
     waiting = table * size * config.tied  # The head's gradient, for the embedding's.
-    activations = inputs + waiting + max(in_layer, at_ends) + SPARE_BYTES
+    # The logits are gone before the first layer's backward.
+    activations = inputs + waiting + max(in_layer - logits, at_ends) + SPARE_BYTES
     return DeviceUse(weights, activations, logits)
