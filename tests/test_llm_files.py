@@ -287,7 +287,7 @@ def test_a_failed_export_leaves_the_earlier_one(folder, monkeypatch):
         llm.export(folder, MODEL, params | {"head": params["head"].T}, TOKENIZER)
     with pytest.raises(llm.InputError, match=r"lm_head\.weight has values too large for float16"):
         llm.export(folder, MODEL, params | {"head": params["head"] * 1e6}, TOKENIZER, dtype="f2")
-    with export_folder._locked(folder), pytest.raises(llm.InputError, match="another process"):
+    with export_folder.locked(folder, ""), pytest.raises(llm.InputError, match="another process"):
         export(folder)
 
     def fill_the_disk(tensors, path, metadata):

@@ -1,7 +1,6 @@
 """The run's own files in --output. `llm.export` writes the model beside them."""
 
 import contextlib
-import fcntl
 import json
 import math
 import os
@@ -63,18 +62,10 @@ class Output:
         if not (self.folder / RUN).exists():
             self.write_run()
         self.checkpoints.mkdir(exist_ok=True)
-        descriptor = os.open(self.checkpoints, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another finetune is running in {self.folder}") from None
-            except OSError:
-                pass  # Some network file systems cannot lock a folder.
+        refusal = f"another finetune is running in {self.folder}"
+        with export_folder.locked(self.checkpoints, refusal):
             self.run = self._read_run()
             yield
-        finally:
-            os.close(descriptor)
 
     def write_run(self, **values: Any) -> None:
         self.run = SIGNATURE | self.run | values

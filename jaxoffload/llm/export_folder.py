@@ -36,7 +36,7 @@ def require_exportable(folder: Location) -> None:
 @contextlib.contextmanager
 def replacing(folder: Location) -> Iterator[Path]:
     """Lends a folder to write into, so that a kill or a full disk spares the earlier export."""
-    with _opened(folder) as path, _locked(path):
+    with _opened(folder) as path, locked(path, f"another process is exporting to {path}"):
         earlier, staging = _earlier_export(path), path / STAGING
         if staging.exists():  # A killed export left it.
             shutil.rmtree(staging)
@@ -60,13 +60,14 @@ def _opened(folder: Location) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, refusal: str) -> Iterator[None]:
+    """Raises `InputError(refusal)` if another process holds the folder."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"another process is exporting to {folder}") from None
+            raise InputError(refusal) from None
         except OSError:
             pass  # Some network file systems cannot lock a folder.
         yield
