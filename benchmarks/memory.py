@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -29,7 +30,12 @@ CASES: dict[str, dict[str, Any]] = {
     "int8, streamed": {"state_dtype": "int8", "stream_params": True},
     "int8, delayed": {"state_dtype": "int8", "delay": jaxoffload.Delay(warmup=2)},
     "int8, accumulate=2": {"state_dtype": "int8", "accumulate": 2},
-    "int8, accumulate=2, direct": {"state_dtype": "int8", "accumulate": 2, "transfer": "direct"},
+    "int8, accumulate=2, direct, streamed": {
+        "state_dtype": "int8",
+        "accumulate": 2,
+        "transfer": "direct",
+        "stream_params": True,
+    },
     "state_dir": {"state_dir": "."},
 }
 LEAF = (5000, 2000)
@@ -45,9 +51,20 @@ def peak_during(action: Callable[[], object]) -> int:
     return resident("VmHWM")
 
 
+def leaves_loss(leaves: list[jax.Array]) -> jax.Array:
+    return jnp.stack([jnp.sum(leaf[0].astype(jnp.float32) ** 2) for leaf in leaves]).sum()
+
+
+def stack_loss(stack: jax.Array) -> jax.Array:
+    layer = jax.checkpoint(lambda total, weights: (total + leaves_loss([weights]), None))
+    return jax.lax.scan(layer, jnp.float32(0), stack)[0]
+
+
 def build(leaves: int, shape: tuple[int, int], **options: Any) -> jaxoffload.Trainer:
-    params = [np.broadcast_to(np.float32(0.1), shape)] * leaves
-    loss = lambda params: sum(jnp.sum(leaf[0].astype(jnp.float32) ** 2) for leaf in params)
+    stack = np.broadcast_to(np.float32(0.1), (leaves, *shape))
+    # Outside a scan, the direct route's gradients would count here, though they are the device's.
+    scanned = options.get("transfer") == "direct"
+    loss, params = (stack_loss, stack) if scanned else (leaves_loss, list(stack))
     return jaxoffload.Trainer(loss, params, jaxoffload.cpu_adamw(), clip_norm=1.0, **options)
 
 
@@ -59,6 +76,7 @@ def measure(leaves: int, steps: int, cap: int | None, options: dict[str, Any]) -
     """Bytes a parameter: start-up, early and last steps, saving, restoring, and the page cache."""
     with tempfile.TemporaryDirectory() as folder, build(leaves, (8, 8), **options) as small:
         small.step()  # Loads the compiler, whose size does not depend on the model's.
+        small.flush()
         small.restore(small.save(folder))
     if cap:
         resource.setrlimit(resource.RLIMIT_DATA, (resident("VmData") + cap,) * 2)
