@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -8,6 +9,8 @@ from hypothesis import HealthCheck, settings
 from jaxoffload import _native, kernel
 
 jax.config.update("jax_num_cpu_devices", 4)
+# A shell starts a background job with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # On a GPU, test processes share the card, round as the program says and repeat their results.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
