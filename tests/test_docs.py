@@ -1,12 +1,17 @@
 """The manual's examples run, its links lead somewhere, and its error messages exist."""
 
+import doctest
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
+import jaxoffload
 import problems
+from recipes import OURS
 from support import PACKAGE, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,3 +56,14 @@ def test_troubleshooting_quotes_real_messages():
     quotes = re.findall(r"^\| `(.*?)` \|", ours, re.MULTILINE)
     assert len(quotes) > 10
     assert [part for quote in quotes for part in quote.split(" ... ") if part not in source] == []
+
+
+@pytest.mark.parametrize("name", vars(OURS))
+def test_the_example_in_each_docstring_runs(name):
+    params = jax.tree.map(jnp.asarray, problems.weights())
+    names = {"functools": functools, "jax": jax, "jnp": jnp, "optax": optax}
+    names |= {"jaxoffload": jaxoffload, "loss_fn": lambda p, batch: optax.tree.sum(p)}
+    names |= {"params": params, "grads": params, "batch": None}
+    example = doctest.DocTestParser().get_doctest(getattr(OURS, name).__doc__, names, name, "", 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
