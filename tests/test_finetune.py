@@ -13,7 +13,7 @@ import jaxoffload
 from chat_models import chat, jsonl
 from command import contents, metrics, run, weights
 from jaxoffload import llm
-from jaxoffload.finetune import commands, recipe, sources, training
+from jaxoffload.finetune import commands, preparing, recipe, sources, training
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.llm import loading
 from support import assert_close, assert_same_bits
@@ -67,7 +67,7 @@ def test_a_run_is_optax_on_whole_batches(files, finished, tmp_path, gradient, cl
         llm.describe(files["model"]),
         Settings(files["model"], [files["data"]], **RECIPE),
     )
-    split = commands.prepare(settings)[2]
+    split = preparing.prepare(settings)[2]
     rates, options = 0.0001 + 0.0009 * (1 + np.cos(np.pi * np.arange(6) / 5)) / 2, {}
     if clip is not None:
         flags = {"schedule": "linear", "warmup": 2, "weight_decay": 3, "clip_norm": clip}

@@ -14,7 +14,7 @@ import llm_models
 from chat_models import chat, jsonl
 from command import metrics, run, terminated_after, weights
 from jaxoffload import llm
-from jaxoffload.finetune import commands, dataset, dpo, settings, training
+from jaxoffload.finetune import commands, dataset, dpo, preparing, settings, training
 from jaxoffload.finetune.pairs import PairEncoder
 from jaxoffload.finetune.sources import Selection
 from support import assert_close
@@ -97,7 +97,7 @@ def test_harm_is_judged_by_the_chosen_answers(flags, loss, chosen_loss, is_harme
     given = settings.parse([f"--{x.replace('_', '-')}={y}" for x, y in flags.items()])
     now = {"loss": loss, "chosen_loss": chosen_loss, "grad_norm": 1}
     loop = object.__new__(training.Loop)
-    loop._job, _, loop._split = commands.prepare(given)
+    loop._job, _, loop._split = preparing.prepare(given)
     loop._output, loop._evaluate = commands.Output(given.data[0].parent), lambda *_: now
     loop._output.records = [now | {"step": 1, "loss": np.log(2), "chosen_loss": 1.0}, now]
     assert (bool(loop._harm()), bool(loop._bad_streak())) == (is_harmed, is_bad)

@@ -20,7 +20,7 @@ from chat_models import chat, jsonl
 from command import contents, metrics, run, terminated_after, weights
 from fixtures import finetune_runs
 from jaxoffload import llm
-from jaxoffload.finetune import commands, training
+from jaxoffload.finetune import preparing, training
 from jaxoffload.finetune.output import Output
 from jaxoffload.finetune.settings import Settings
 from support import ROOT, assert_close, assert_same_bits
@@ -79,7 +79,7 @@ def test_a_skipped_update_neither_blocks_the_export_nor_moves_the_schedule(
     flags = {"model": str(rewritten(base["model"], tmp_path / "model", overflow)), "batch_size": 1}
     flags |= {"data": tmp_path / "texts.jsonl", "epochs": 1}
     flags["data"].write_text(jsonl([{"text": "a" + "bc" * 20}] * 4))
-    split = commands.prepare(Settings(**flags | {"data": [flags["data"]]}))[2]
+    split = preparing.prepare(Settings(**flags | {"data": [flags["data"]]}))[2]
     bad = split.training.sequences[split.epochs.rows_of(overflows_at)[0]]
     flags["data"].write_text(jsonl({"text": "aZ"[int(i == bad)] + "bc" * 20} for i in range(4)))
 

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 import chat_models
 from chat_models import chat, jsonl
 from jaxoffload import __main__
-from jaxoffload.finetune import commands, dataset, sources
+from jaxoffload.finetune import dataset, preparing, sources
 from jaxoffload.finetune.encoder import Encoder
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sources import Selection
@@ -342,11 +342,11 @@ def model(tmp_path_factory):
 def test_eval_data_takes_the_place_of_the_split(tmp_path, model):
     many, long = save(tmp_path / "a.csv", PAIRS * 10), [{"text": "a" * 100}, *OTHER]
     flags = {"data": [many], "eval_data": [save(tmp_path / "b.jsonl", long)]}
-    _, _, split = commands.prepare(Settings(model, **flags))
+    _, _, split = preparing.prepare(Settings(model, **flags))
     assert (len(split.training.sequences), len(split.held_out.sequences)) == (40, 2)
     assert split.held_out.batch([0], 1)["weights"].sum() == 101 + len(" one") + 1
     with pytest.raises(InputError, match="take the place of --held-out"):
-        commands.prepare(Settings(model, **flags, held_out=0.1))
+        preparing.prepare(Settings(model, **flags, held_out=0.1))
 
 
 def test_a_preview_marks_what_is_taught_and_loads_no_weights(tmp_path, model, capsys, monkeypatch):

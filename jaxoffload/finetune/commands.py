@@ -1,6 +1,5 @@
 """`finetune`, `export` and `plan`, from their settings to their exit status."""
 
-import datetime
 import json
 import math
 import os
@@ -11,24 +10,19 @@ from pathlib import Path
 import jax
 
 from jaxoffload.checkpoint.params import read_params
-from jaxoffload.finetune import card, config, dataset, disk, packing, planning, trackers, training
+from jaxoffload.finetune import card, config, dataset, disk, planning, preparing, trackers, training
 from jaxoffload.finetune.choice import Choice, decide
 from jaxoffload.finetune.dataset import Dataset
-from jaxoffload.finetune.dpo import PairRows
-from jaxoffload.finetune.encoder import Encoder
 from jaxoffload.finetune.layouts import Job, export_dtype
 from jaxoffload.finetune.output import CARD, SETTINGS, Output, Record, require_writable
-from jaxoffload.finetune.pairs import PairEncoder
-from jaxoffload.finetune.settings import LONGEST_DEFAULT, Settings
-from jaxoffload.finetune.sources import Selection
-from jaxoffload.finetune.training import Split
+from jaxoffload.finetune.packing import Split
+from jaxoffload.finetune.settings import Settings
 from jaxoffload.llm import exporting, loading
 from jaxoffload.llm.errors import InputError, require_packages
 from jaxoffload.llm.model import Model
 from jaxoffload.llm.source import CONFIG, Source
 from jaxoffload.llm.tokenizer import Tokenizer
 
-ROW_MULTIPLE = 64
 FEW_UPDATES = 30  # Adam moves a weight by about the learning rate in each.
 # The settings that make a run what it is, with its model and its data.
 RECIPE = "steps epochs seq_len batch_size accumulate learning_rate held_out seed".split()  # noqa: SIM905
@@ -37,11 +31,11 @@ RECIPE += ["objective", "beta", "schedule", "warmup", "weight_decay", "adam_beta
 
 def plan(settings: Settings) -> int:
     model = loading.describe(settings.model)
-    job = Job(model, settings, settings.rows, _longest_row(model, settings))
+    job = Job(model, settings, settings.rows, preparing.longest_row(model, settings))
     steps = settings.steps
     if settings.data:  # Short or few examples make a smaller job.
         try:
-            job, _, split = prepare(settings)
+            job, _, split = preparing.prepare(settings)
             steps = split.steps
         except InputError as error:
             print(f"Planning full rows and batches, without --data: {error}", file=sys.stderr)
@@ -53,7 +47,9 @@ def plan(settings: Settings) -> int:
 def finetune(settings: Settings) -> int:
     """Checks all that it can before it downloads or loads a weight."""
     if settings.preview:
-        return preview(settings)
+        for text in preparing.preview(settings):
+            _say(text)
+        return 0
     if not settings.output:
         raise InputError("--output must name a folder for the model")
     require_packages("matplotlib")
@@ -65,12 +61,12 @@ def finetune(settings: Settings) -> int:
     output.require_same(recipe)
     source, date = Source(settings.model, output.revision), output.date
     recipe["--model"] = output.require_model(source)
-    job, data, split = prepare(settings, source.revision, date, output.checkpoints)
+    job, data, split = preparing.prepare(settings, source.revision, date, output.checkpoints)
     recipe["--data"] = data.digest()
     held_out = split.held_out.dataset
     recipe["--eval-data"] = None if held_out is data else held_out.digest()
     output.require_same(recipe)
-    _say(_describe_data(data, split))
+    _say(preparing.describe(data, split))
 
     if output.is_exported:
         _say(f"{output.folder} holds the result of this run already.")
@@ -87,15 +83,6 @@ def finetune(settings: Settings) -> int:
         if not (output.description / CONFIG).exists():
             _describe_model(output, *loading.load(source.name, source.revision)[::2], data.stops)
         _export(output)
-    return 0
-
-
-def preview(settings: Settings) -> int:
-    """Reads only the examples that it prints."""
-    assert settings.preview
-    _, encoder = _encoder(settings)
-    for text in dataset.preview(_selections(settings)[0], encoder, settings.preview):
-        _say(text)
     return 0
 
 
@@ -117,59 +104,6 @@ def export(folder: Path, step: int | None = None, model: str | None = None) -> i
     return 0
 
 
-def prepare(
-    settings: Settings,
-    revision: str | None = None,
-    date: datetime.date | None = None,
-    cache: Path | None = None,
-) -> tuple[Job, Dataset, Split]:
-    """Reads and packs the data. `date` is the one that a chat template prints."""
-    model, encoder = _encoder(settings, revision, date)
-    data, *evaluation = loaded = [dataset.load(x, encoder, cache) for x in _selections(settings)]
-    length = _longest_row(model, settings)
-    if settings.seq_len is None:
-        longest = max(x.lengths.max() for x in loaded)
-        length = min(math.ceil(longest / ROW_MULTIPLE) * ROW_MULTIPLE, length)
-    share = 0 if evaluation else settings.held_out
-    kind = PairRows if encoder.is_paired else packing.Rows
-    rows, held_out = packing.split(data, length, share, settings.seed, kind)
-    if evaluation:
-        held_out, _ = packing.split(evaluation[0], length, 0, settings.seed, kind)
-    epochs = packing.Epochs(len(rows), settings.rows, settings.seed)
-    steps = settings.steps or math.ceil(settings.epochs * epochs.steps)
-    return Job(model, settings, epochs.rows, length), data, Split(rows, held_out, epochs, steps)
-
-
-def _encoder(
-    settings: Settings, revision: str | None = None, date: datetime.date | None = None
-) -> tuple[Model, Encoder]:
-    model = loading.describe(settings.model, revision, attention=settings.attention)
-    tokenizer = loading.load_tokenizer(settings.model, revision)
-    most = min(_longest_row(model, settings), model.config.context)
-    date = date or datetime.date.today()
-    kind = PairEncoder if settings.objective == "dpo" else Encoder
-    return model, kind(tokenizer, settings.model, most, date, settings.chat_template)
-
-
-def _selections(settings: Settings) -> list[Selection]:
-    """The data to train on and, if it is named, that to validate on."""
-    s = settings
-    data = Selection(s.data, s.encoding, s.subset, s.split, s.columns)
-    if not (s.eval_data or s.eval_split):
-        return [data]
-    if s.held_out is not None:
-        raise InputError("--eval-data and --eval-split take the place of --held-out")
-    evaluation = data._replace(sources=s.eval_data or s.data, split=s.eval_split)
-    return [data, evaluation._replace(is_evaluation=True)]
-
-
-def _longest_row(model: Model, settings: Settings) -> int:
-    context = model.config.context
-    if model.config.learned_positions and (settings.seq_len or 0) > context:
-        raise InputError(f"--seq-len must be at most {context} for {settings.model}")
-    return settings.seq_len or min(LONGEST_DEFAULT, context)
-
-
 def _say(text: str) -> None:
     print(text, flush=True)
 
@@ -177,21 +111,6 @@ def _say(text: str) -> None:
 def _write(output: Output, name: str, text: str) -> None:
     if not output.write_unless_theirs(name, text):
         _say(f"{output.folder / name} is yours, so it stays as it is.")
-
-
-def _describe_data(data: Dataset, split: Split) -> str:
-    rows, evaluation = split.training, split.held_out.dataset
-    lines = [
-        f"Data: {data.examples:,} examples, {int(data.lengths.sum()):,} tokens, "
-        f"{int(data.taught.sum()):,} of them in the loss",
-        *(data.notes or ["none cut, none left out"]),
-        f"{len(split.held_out.sequences):,} held out for validation",
-        *(f"  of --eval-data, {note}" for note in evaluation.notes if evaluation is not data),
-        f"{len(rows):,} rows of {'2 x ' * isinstance(rows, PairRows)}{rows.length:,} tokens, "
-        f"{rows.tokens / len(rows) / rows.length:.0%} full",
-        f"{split.steps:,} steps, which are {split.steps / split.epochs.steps:.3g} epochs",
-    ]
-    return "\n  ".join(lines)
 
 
 def _warn_if_short(settings: Settings, split: Split) -> None:

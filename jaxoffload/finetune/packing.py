@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -100,6 +100,15 @@ class Epochs:
         epoch, index = divmod(step, self.steps)
         order = self._order(epoch)
         return order[index * len(order) // self.steps : (index + 1) * len(order) // self.steps]
+
+
+class Split(NamedTuple):
+    """What a run trains on, what it holds out, and how long it is."""
+
+    training: Rows
+    held_out: Rows
+    epochs: Epochs
+    steps: int
 
 
 def micro_batches(rows: Rows, chosen: np.ndarray, count: int, size: int) -> list[Batch]:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from jaxoffload.checkpoint import directory
 from jaxoffload.finetune import disk, dpo, recipe, trackers
 from jaxoffload.finetune.layouts import Job, Layout
 from jaxoffload.finetune.output import METRICS, Output, Record
-from jaxoffload.finetune.packing import Batch, Epochs, Rows, micro_batches
+from jaxoffload.finetune.packing import Batch, Rows, Split, micro_batches
 from jaxoffload.model.sharding import DATA_AXIS
 from jaxoffload.trainer import Trainer
 
@@ -32,15 +32,6 @@ BAD_LOSS = 1.5  # Times the larger of the first loss and that of guessing at ran
 
 class DivergedError(Exception):
     """The run has ruined its model."""
-
-
-class Split(NamedTuple):
-    """What a run trains on, what it holds out, and how long it is."""
-
-    training: Rows
-    held_out: Rows
-    epochs: Epochs
-    steps: int
 
 
 def start(
