@@ -36,7 +36,42 @@ class Cluster:
         self._rounds = itertools.count()
 
     def share(self, value: Any) -> list[Any]:
-        """Every process's `value`, which must fit in JSON, in order of rank."""
+        """Every process's `value`, which must fit in JSON, in order of rank.
+
+        Raises:
+            PeerError: Another process has announced a failure in its place.
+        """
+        outcomes = self._exchange({"result": value})
+        for process, outcome in zip(self.processes, outcomes, strict=True):
+            if "error" in outcome:
+                raise PeerError(f"process {process} failed: {outcome['error']}")
+        return [outcome["result"] for outcome in outcomes]
+
+    def together(self, action: Callable[[], Result]) -> list[Result]:
+        """Shares the result of `action`. If it raises on any process, it raises on all."""
+        with self._announcing(Exception):
+            result = action()
+        return self.share(result)
+
+    @contextlib.contextmanager
+    def agreeing(self, *kinds: type[Exception]) -> Iterator[None]:
+        """An error of these kinds on any process raises on all. The body may share values too."""
+        with self._announcing(*kinds):
+            yield
+        self.share(None)
+
+    @contextlib.contextmanager
+    def _announcing(self, *kinds: type[Exception]) -> Iterator[None]:
+        """The others hear of an error at their next `share`, and only once."""
+        try:
+            yield
+        except kinds as error:
+            if not (isinstance(error, PeerError) or vars(error).get("is_announced")):
+                vars(error)["is_announced"] = True
+                self._exchange({"error": f"{type(error).__name__}: {error}"})
+            raise
+
+    def _exchange(self, value: Any) -> list[Any]:
         if self.size == 1:
             return [value]
         client, turn = internals.coordination_client(), next(self._rounds)
@@ -47,19 +82,6 @@ class Cluster:
             client.key_value_delete(f"{self._name}/{turn - 1}/{self.rank}")
         by_rank = dict(json.loads(entry) for _, entry in entries)
         return [by_rank[rank] for rank in range(self.size)]
-
-    def together(self, action: Callable[[], Result]) -> list[Result]:
-        """Shares the result of `action`. If it raises on any process, it raises on all."""
-        try:
-            result = action()
-        except Exception as error:
-            self.share({"error": f"{type(error).__name__}: {error}"})
-            raise
-        outcomes = self.share({"result": result})
-        for process, outcome in zip(self.processes, outcomes, strict=True):
-            if "error" in outcome:
-                raise PeerError(f"process {process} failed: {outcome['error']}")
-        return [outcome["result"] for outcome in outcomes]
 
     def attempt(self, action: Callable[[], object]) -> str | None:
         """Why `action` failed on some process, if it did. For one that has a fallback."""

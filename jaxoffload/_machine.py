@@ -1,6 +1,7 @@
 """What the operating system lets this process use."""
 
 import ctypes
+import errno
 import math
 import numbers
 import os
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path("/")
+# How a file system says that it lacks an operation, as network and FUSE mounts often do.
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]*:/")  # One slash, as `Path` drops the second.
 _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -61,7 +64,7 @@ def memory_limit() -> tuple[int, str]:
     if available is None:
         limits = [(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "the host's memory")]
     else:
-        limits = [(available * 1024, "the host's available memory")]
+        limits = [(available * 1024 + _spare_zfs_cache(), "the host's available memory")]
     for group in _cgroups("memory"):
         usage = _table(group / "memory.stat")
         for file, counters in _MEMORY_LIMITS.items():
@@ -69,6 +72,13 @@ def memory_limit() -> tuple[int, str]:
                 left = int(limit) - sum(usage.get(counter, 0) for counter in counters)
                 limits.append((max(left, 0), f"the memory limit of cgroup {group} ({file})"))
     return min(limits)
+
+
+def _spare_zfs_cache() -> int:
+    """It makes way like any file cache, down to its minimum, but Linux counts it as used."""
+    rows = map(str.split, _read(ROOT / "proc/spl/kstat/zfs/arcstats").splitlines())
+    sizes = {row[0]: int(row[-1]) for row in rows if row[:1] in (["size"], ["c_min"])}
+    return max(sizes.get("size", 0) - sizes.get("c_min", 0), 0)
 
 
 def how_to_free(missing: int) -> str:

@@ -159,3 +159,19 @@ def test_a_layer_is_read_and_checked_by_itself(tmp_path, monkeypatch):
     assert (lazy.shape, lazy.dtype, lazy[:2].sum()) == ((3, 16), np.float32, 32)
     with pytest.raises(CheckpointError, match=r"params\['w'\] fails its checksum"):
         lazy[2]
+
+
+def test_the_state_of_nnx_modules_comes_back(tmp_path):
+    def modules(seed):
+        return nnx.Sequential(
+            nnx.BatchNorm(2, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed))
+        )
+
+    used, fresh, x = modules(0), modules(1), np.float32([[1, 2], [4, 8]] * 4)
+    used(x)
+    trainer().save(tmp_path, extra={"state": nnx.state(used)})
+    restored = trainer().restore(tmp_path, extra={"state": nnx.state(fresh)})["state"]
+    assert jax.tree.structure(restored) == jax.tree.structure(nnx.state(used))
+    nnx.update(fresh, restored)
+    assert_same_bits(fresh.layers[0].mean[...], used.layers[0].mean[...])
+    assert_same_bits(fresh(x), used(x))

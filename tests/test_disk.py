@@ -23,7 +23,7 @@ from jaxoffload.state.arrays import Chunk
 from jaxoffload.state.partition import Partition
 from jaxoffload.state.stores import PlaneType, Tier
 from problems import batches, state_of, train, trainer
-from support import assert_same_bits
+from support import assert_close, assert_same_bits, run_code
 
 RNG = np.random.default_rng(0)
 SHAPES = {"wide": (6, 5000), "odd": (4099,), "one": (), "none": (0, 3)}
@@ -165,3 +165,35 @@ def test_a_directory_that_cannot_be_used_is_named(tmp_path):
         trainer(state_dir=file)
     with pytest.raises(ValueError, match="state_dir"):
         jaxoffload.Trainer(jnp.sum, 1.0, jaxoffload.cpu_adam(), state_dir="s3://bucket/state")
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EOPNOTSUPP])
+def test_a_file_system_without_fallocate(tmp_path, monkeypatch, code):
+    """glibc's stand-in for it writes single bytes, which direct I/O refuses."""
+
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "posix_fallocate", refuse)
+    on_disk, in_ram = train(wide(state_dir=tmp_path), TARGETS), train(wide(), TARGETS)
+    assert_same_bits(state_of(on_disk), state_of(in_ram))
+
+
+@pytest.mark.slow
+def test_a_save_at_exit_holds_the_pending_update(tmp_path):
+    """The update starts its threads, for the disk and for each device, once Python is ending."""
+    code = """
+        import atexit, sys, threading, jax, jaxoffload, test_disk
+        from jaxoffload.state.disk import DiskStore
+        jax.config.update("jax_num_cpu_devices", 4)
+        options = {"transfer": "direct", "stream_params": True, "state_dir": sys.argv[1]}
+        trainer = test_disk.wide(**options, **test_disk.mesh())
+        is_ending, sweep = threading.Event(), DiskStore.sweep
+        DiskStore.sweep = lambda *a, **k: is_ending.wait() and sweep(*a, **k)
+        atexit.register(trainer.save, sys.argv[1])
+        atexit.register(is_ending.set)
+        trainer.step(test_disk.TARGETS[0])
+    """
+    run_code(code, tmp_path, JAX_PLATFORMS="cpu")
+    (restored := wide(**mesh())).restore(tmp_path)
+    assert_close(state_of(restored), state_of(train(wide(**mesh()), TARGETS[:1])))

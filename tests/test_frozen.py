@@ -7,7 +7,6 @@ import pytest
 from flax import nnx
 
 import jaxoffload
-from jaxoffload.device import frozen
 from problems import trainer
 from support import assert_same_bits
 
@@ -113,11 +112,43 @@ def test_nnx_lora_keeps_16_bit_matrices_and_activations():
     assert {(x.ndim, x.dtype.name) for x in leaves} == {(1, "float32"), (2, "bfloat16")}
 
 
-def test_a_model_sized_constant_is_rounded_but_not_the_small_one_beside_it(monkeypatch):
-    monkeypatch.setattr(frozen, "LEAST_BUDGET", 16)
-    params = dict.fromkeys(("w", "anchor"), ANGLES) | {"rope": FREQUENCIES}
-    seen = mixed(lambda p: ((p["w"] - p["anchor"]).sum(), p), params).step().aux
-    assert dtypes(seen) == {"w": "bfloat16", "anchor": "bfloat16", "rope": "float32"}
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_constant_far_larger_than_the_model_is_exact(route):
+    table = np.float32(np.arange(1 << 17))[:, None] * FREQUENCIES
+    loss = lambda p: (p["w"].sum(), p["angles"][POSITIONS])
+    ours = mixed(loss, {"w": FREQUENCIES, "angles": table}, **route)
+    assert_same_bits(ours.step().aux, ANGLES)
+
+
+def test_an_anchor_that_only_meets_its_weight_takes_16_bits():
+    seen = {}
+
+    def loss(params):
+        seen.update(dtypes(params))
+        return (params["w"] - params["anchor"]).sum(), jnp.cos(params["rope"])
+
+    mixed(loss, dict.fromkeys(("w", "anchor"), ANGLES) | {"rope": FREQUENCIES}).step()
+    assert seen == {"w": "bfloat16", "anchor": "bfloat16", "rope": "float32"}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_constant_that_only_a_later_flag_reads_is_exact(route):
+    angles = lambda params, is_late: jnp.outer(POSITIONS, params["rope"]) if is_late else 0
+    loss = lambda params, is_late: (params["w"].sum(), angles(params, is_late))
+    ours = mixed(loss, {"w": FREQUENCIES, "rope": FREQUENCIES}, **route)
+    for _ in range(2):
+        assert ours.step(False).aux == ours.evaluate(angles, False) == 0
+        assert_same_bits([ours.step(True).aux, ours.evaluate(angles, True)], [ANGLES] * 2)
+
+
+@pytest.mark.parametrize("route", [*ROUTES, {"transfer": "callback"}])
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4])
+def test_arrays_of_four_bits_reach_the_loss(route, dtype):
+    codes = np.arange(8).astype(dtype)
+    loss = lambda p, x: ((p["w"] * p["codes"].astype("f") * x.astype("f")).sum(), None)
+    ours = mixed(loss, {"w": np.ones(8, "f"), "codes": codes}, **route)
+    argument = jax.device_put(codes, jax.devices()[0])
+    assert ours.evaluate(loss, argument)[0] == ours.step(argument).loss == 140
 
 
 @pytest.mark.parametrize(

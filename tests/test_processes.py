@@ -1,6 +1,8 @@
 """The Trainer in two real processes, over `jax.distributed` on the loopback interface."""
 
 import contextlib
+import errno
+import functools
 import os
 import pickle
 import socket
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,10 +19,14 @@ import pytest
 
 import jaxoffload
 import problems
+from jaxoffload._cluster import PeerError
+from jaxoffload.engine.budget import Budget
+from jaxoffload.state.block_file import BlockFile
 from problems import batches, state_of, train
 from support import assert_close, assert_same_bits, child_environment
 
-OPTIONS = {"clip_norm": 0.5, "accumulate": 2, "delay": jaxoffload.Delay(1, lookahead=False)}
+DELAY = jaxoffload.Delay(1, lookahead=False)
+OPTIONS = {"clip_norm": 0.5, "accumulate": 2, "delay": DELAY}
 DATA = batches(14, poisoned=[6])  # Only the last device sees the poisoned row.
 ADAMW = optax.adamw(optax.linear_schedule(0.02, 0.005, 10))
 HEARTBEAT_SECONDS = 10
@@ -84,8 +91,35 @@ def train_every_way(folder):
     return resumed
 
 
-def just_start(folder):
-    return problems.trainer(None, lambda w, _: w.sum(), np.ones(4), mesh=mesh_of((4, 1)))
+def fail_on_one(folder):
+    """Each fault strikes the second process alone, and both then go on from a checkpoint."""
+    raised = []
+
+    @contextlib.contextmanager
+    def failing(owner, name, error):
+        with pytest.MonkeyPatch.context() as patch:
+            if jax.process_index():
+                patch.setattr(owner, name, mock.Mock(side_effect=error))
+            with pytest.raises(type(error) if jax.process_index() else PeerError) as caught:
+                yield
+        raised.append(str(error) in str(caught.value))
+
+    broken = functools.partial(OSError, errno.EIO, "the disk is gone")
+    with failing(BlockFile, "reserve", broken()):
+        on_all_devices(state_dir=folder)
+    for options in ({}, {"transfer": "direct", "stream_params": True, "delay": None}):
+        trainer = train(on_all_devices(state_dir=folder, **options), DATA[:4])
+        with failing(Budget, "admit", MemoryError("over the budget")):
+            trainer.step(jax.tree.map(lambda x: x[:4], DATA[0]))
+        trainer.save(folder / "saved")
+        with failing(BlockFile, "write", broken()):
+            train(trainer, DATA)
+        trainer.restore(folder / "saved")
+        train(trainer, DATA[4:])
+        want = problems.optax_loop(ADAMW, DATA, **OPTIONS | {"delay": options.get("delay", DELAY)})
+        assert_close(state_of(trainer), want)
+    assert raised == [True] * 5
+    return trainer
 
 
 def run_and_kill(scenario, folder, victim):
@@ -122,8 +156,8 @@ def test_two_processes_train_like_one_device_until_killed_and_swap_checkpoints_w
 
 
 @pytest.mark.slow
-def test_when_the_coordinator_is_killed_the_other_stops(tmp_path):
-    run_and_kill(just_start, tmp_path, victim=0)
+def test_a_fault_of_one_is_raised_on_both_and_a_killed_coordinator_stops_the_other(tmp_path):
+    run_and_kill(fail_on_one, tmp_path, victim=0)
 
 
 @pytest.mark.slow
@@ -151,6 +185,7 @@ if __name__ == "__main__":
         int(rank),
         coordinator_bind_address=address,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=HEARTBEAT_SECONDS,
     )
     trainer = train(globals()[scenario](Path(folder)), DATA[:2])
     print("training", flush=True)

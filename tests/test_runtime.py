@@ -87,6 +87,13 @@ def fake_system(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.parametrize("size, spare", [(5000, 3000), (1000, 0)])
+def test_the_cache_of_zfs_counts_as_free_down_to_its_minimum(fake_system, size, spare):
+    table = f"9 1 0x01 147 39984\nname type data\nc_min 4 2000\nsize 4 {size}\nl2_size 4 77\n"
+    fake_system({"proc/spl/kstat/zfs/arcstats": table})
+    assert _machine.memory_limit()[0] == 8000 * 1024 + spare
+
+
 def test_limits_of_cgroup_v2_ancestors(fake_system):
     fake_system(
         {

@@ -76,6 +76,18 @@ def compile_module(module: Any, devices: list[Any], flags: dict[str, Any]) -> An
     return devices[0].client.compile(module, xla_client.DeviceList(tuple(devices)), options)
 
 
+def accept_packed_arguments(program: jax.stages.Compiled) -> None:
+    """Mends a compiled program that takes an array of under 8 bits an element.
+
+    Such an array leaves that width out of its layout, so the program would refuse it.
+    """
+    executable: Any = program._executable
+    executable._xla_in_layouts = [
+        None if layout and layout.sub_byte_element_size_in_bits else layout
+        for layout in executable._xla_in_layouts
+    ]
+
+
 def pair_within_memory_kinds(module: Any) -> None:
     """Mends a module that is being lowered, so that a donated buffer keeps its kind of memory.
 

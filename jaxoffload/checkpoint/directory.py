@@ -8,7 +8,6 @@ never fails a save: what cannot be deleted is reported, and tried again by the n
 
 import collections
 import contextlib
-import errno
 import hashlib
 import itertools
 import logging
@@ -19,13 +18,11 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import filelock
-
 from jaxoffload import _machine
 from jaxoffload._cluster import Cluster, PeerError
 from jaxoffload._types import PyTree
 from jaxoffload.checkpoint import extras, format1, format2, manifest, reader
-from jaxoffload.checkpoint.files import flush_directory
+from jaxoffload.checkpoint.files import flush, locked
 from jaxoffload.checkpoint.reader import MANIFEST, Checkpoint, CheckpointError, Json
 from jaxoffload.state import boxes
 from jaxoffload.state.arrays import LocalArray
@@ -137,9 +134,7 @@ def save(
     """
     root, arrays = _machine.local_path(directory, "checkpoints"), dict(arrays)
     contents, is_first = {"metadata": metadata}, cluster.rank == 0
-    # A lock that falls back to a file's existence would outlive a run that is killed.
-    lock = filelock.FileLock(root / LOCK, blocking=False, fallback_to_soft=False)
-    is_saving = False  # Whether the partial folders are this process's to delete.
+    holding = contextlib.ExitStack()
 
     def prepare() -> None:
         contents["extra"], extra_arrays = extras.describe(extra)
@@ -147,11 +142,11 @@ def save(
         _require_outside_checkpoints(root)
 
     def begin() -> str:
-        nonlocal is_saving
         _make(root)
-        _acquire(lock)
-        is_saving = True
-        _remove_partials(root)
+        refusal = OSError("another run is saving there; give each run a directory")
+        holding.enter_context(locked(root / LOCK, refusal))
+        remove_partials(root)
+        holding.callback(remove_partials, root)  # After a failure, a full disk gets its space back.
         return _make_partial(root).name
 
     def write_share() -> Json:
@@ -165,19 +160,11 @@ def save(
         types = {name: {"shape": t.shape, "dtype": t.dtype.name} for name, t in arrays.items()}
         layout = {"arrays": types, "block_bytes": reader.BLOCK_BYTES, "files": files}
         manifest.write(partial, contents | layout | {"lineage": lineage.add(path)})
-        flush_directory(partial)
+        flush(partial)
         partial.rename(path)
-        flush_directory(root)
+        flush(root)
         _prune(root, keep, lineage)
-        unlock()  # Before any process goes on, perhaps to a save of its own.
-
-    def unlock() -> None:
-        nonlocal is_saving
-        if is_saving:
-            is_saving = False
-            with contextlib.suppress(OSError):  # No lock is granted on a file that is unlinked.
-                (root / LOCK).unlink()
-        lock.release()
+        holding.close()  # Before any process goes on, perhaps to a save of its own.
 
     cluster.together(prepare)
     try:
@@ -186,11 +173,7 @@ def save(
         path = partial.with_suffix("")
         cluster.together(lambda: commit() if is_first else None)
     except BaseException as error:
-        try:
-            if is_saving:
-                _remove_partials(root)  # A full disk gets its space back.
-        finally:
-            unlock()
+        holding.close()
         if isinstance(error, PeerError) or not isinstance(error, Exception):
             raise
         failure = OSError(f"cannot save to {root}; earlier checkpoints are whole: {error}")
@@ -198,20 +181,6 @@ def save(
         raise failure from (None if isinstance(error, OSError) else error)
     _machine.return_freed_memory()
     return path
-
-
-def _acquire(lock: filelock.BaseFileLock) -> None:
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise OSError("another run is saving there; give each run a directory") from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        log.warning(
-            "jaxoffload: %s is on a file system without locks; let only one run save there",
-            Path(lock.lock_file).parent,
-        )
 
 
 def _require_outside_checkpoints(root: Path) -> None:
@@ -231,7 +200,7 @@ def _make(directory: Path) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     for path in missing:
         if os.access(path.parent, os.R_OK):
-            flush_directory(path.parent)
+            flush(path.parent)
 
 
 def _make_partial(directory: Path) -> Path:
@@ -300,7 +269,7 @@ def remove(folder: Path) -> None:
             _remove(_withdraw(folder))
 
 
-def _remove_partials(directory: Path) -> None:
+def remove_partials(directory: Path) -> None:
     """Clears away what a failed or killed save left. The caller holds the directory's lock."""
     with _reporting(directory):
         for folder in _named_by_us(directory, PARTIAL_SUFFIX):

@@ -4,7 +4,7 @@ In a description, None, booleans, strings, floats, 64-bit integers and lists sta
 All else is an object: {"int": hex}, {"tuple": items}, {"dict": entries} or {"array": name}, which
 for a random key has "key": its implementation. An entry is [step, key, value], where the step is
 the key as it reads in a path. A pytree node of any other class is described as the dict of its
-children.
+children, unless it passes for the one array that it holds, as a Variable of NNX does.
 """
 
 import reprlib
@@ -39,6 +39,8 @@ def describe(extra: PyTree) -> tuple[Json, dict[str, HostArray]]:
             return value if value.bit_length() < 64 else {"int": hex(value)}
         if depth > DEEPEST:
             raise TypeError(f"{name} lies over {DEEPEST} levels deep. Does it contain itself?")
+        if _is_box(value):
+            return visit(jax.tree.leaves(value)[0], name, depth)
         if _is_array(value):
             arrays[name] = HostArray([_to_numpy(value, name)])
             impl = {"key": str(jax.random.key_impl(value))} if _trees.is_key(value) else {}
@@ -99,6 +101,8 @@ class _Rebuilder:
     def rebuild(self, like: PyTree, stored: Json, name: str) -> PyTree:
         if like is None or (type(like) in (dict, list, tuple) and not like):
             return like if stored is ABSENT else self._plain(stored)
+        if _is_box(like) and not _stored_children(stored) and f"{name}.value" not in self._types:
+            return jax.tree.map(lambda leaf: self._leaf(leaf, stored, name), like)
         if (node := _open_node(like)) is None:
             return self._leaf(like, stored, name)
         if stored is None:
@@ -190,6 +194,10 @@ def _as_builtin(value: bool | int | float | str) -> bool | int | float | str:
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, _trees.ARRAYS) and not isinstance(value, str)  # np.str_ is both.
+
+
+def _is_box(value: Any) -> bool:
+    return _is_array(value) and not jax.tree_util.all_leaves([value])
 
 
 def _describe_type(value: Any) -> str:

@@ -1,18 +1,23 @@
 """Reads and writes from any thread, with a bound on the page cache if asked."""
 
 import contextlib
-import errno
 import fcntl
+import functools
+import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
+from jaxoffload import _machine
 from jaxoffload.state.block_file import BLOCK, scratch_bytes
+
+log = logging.getLogger("jaxoffload")
 
 UNCACHED_BYTES = 16 << 20  # How much may pass through the page cache before it is emptied.
 HASHED_BYTES = 1 << 20
@@ -72,15 +77,44 @@ class File:
         return times > 0
 
 
-def flush_directory(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Puts a file's contents, or a directory's entries, on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # Some network file systems have no such operation.
+        if error.errno not in _machine.UNSUPPORTED:
             raise
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(path: Path, refusal: Exception) -> Iterator[None]:
+    """Holds a lock file, and then deletes it. Raises `refusal` if another process has it."""
+    # A lock that falls back to a file's existence would outlive a run that is killed.
+    lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise refusal from None
+    except OSError as error:
+        if error.errno not in _machine.UNSUPPORTED:
+            raise
+        _warn_of_no_locks(path.parent)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # No lock is granted on a file that is unlinked.
+            path.unlink()
+        lock.release()
+
+
+@functools.cache
+def _warn_of_no_locks(folder: Path) -> None:
+    log.warning(
+        "jaxoffload: %s is on a file system without locks; let only one run save there", folder
+    )
 
 
 def as_bytes(values: np.ndarray) -> memoryview:

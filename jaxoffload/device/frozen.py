@@ -8,35 +8,42 @@ and stays float32 beside integers and float32. So it does not widen the activati
 """
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from jaxoffload._compat import jaxprs
 from jaxoffload._compat.jaxprs import Atom, Jaxpr
 from jaxoffload.model.leaves import Leaf, ModelTree
 
-# All constants together may have this many elements, or this share of the model's if that is more.
-LEAST_BUDGET, BUDGET_SHARE = 1 << 19, 0.01
-
 Leaves = frozenset[int]  # By their positions.
 
 
-def find_constants(model: ModelTree, trace: Callable[[Leaves], Jaxpr]) -> Leaves:
+def wide_leaves(model: ModelTree) -> list[Leaf]:
+    """Those that may be constants."""
+    return [leaf for leaf in model.frozen if leaf.is_float and leaf.type.dtype.itemsize > 2]
+
+
+def find_constants(model: ModelTree, trace: Callable[[Leaves], Jaxpr], dtype: np.dtype) -> Leaves:
     """`trace` gives a jaxpr that takes `model.arrays`, with the given ones as constants."""
-    wide = [leaf for leaf in model.frozen if leaf.is_float and leaf.type.dtype.itemsize > 2]
-    if not wide:
-        return Leaves()
+    trace = functools.cache(trace)
+    found = _find_constants(model, trace)
+    return found and found - _rounded_anyway(trace(found), model, dtype)
+
+
+def _find_constants(model: ModelTree, trace: Callable[[Leaves], Jaxpr]) -> Leaves:
+    wide = wide_leaves(model)
     rounded, _ = jaxprs.opened(trace(Leaves()))
     inputs = {leaf.position: x for leaf, x in zip(model.arrays, rounded.invars, strict=False)}
     read = _variables([*rounded.outvars, *(x for eqn in rounded.eqns for x in eqn.invars)])
-    budget = max(LEAST_BUDGET, BUDGET_SHARE * sum(leaf.partition.size for leaf in model.arrays))
 
     def constants(follows_spreading: bool) -> Leaves:
         others = read - _factors(rounded, [], follows_spreading)
-        return _smallest([leaf for leaf in wide if inputs[leaf.position] in others], budget)
+        return Leaves(leaf.position for leaf in wide if inputs[leaf.position] in others)
 
     # A model may still take its activations' dtype from a scale or a bias. Then those are weights.
     with contextlib.suppress(TypeError, ValueError):
@@ -89,7 +96,12 @@ def _dtypes(jaxpr: Jaxpr) -> list[object]:
     return [getattr(x.aval, "dtype", None) for eqn in products for x in eqn.invars]
 
 
-def _smallest(leaves: list[Leaf], budget: float) -> Leaves:
-    leaves = sorted(leaves, key=lambda leaf: leaf.partition.size)
-    totals = itertools.accumulate(leaf.partition.size for leaf in leaves)
-    return Leaves(x.position for x, total in zip(leaves, totals, strict=True) if total <= budget)
+def _rounded_anyway(jaxpr: Jaxpr, model: ModelTree, dtype: np.dtype) -> Leaves:
+    """The leaves that are only ever cast to `dtype`, as an anchor is where it meets its weight."""
+    graph, inputs = jaxprs.Graph(), [jaxprs.Value(x.aval) for x in jaxprs.opened(jaxpr)[0].invars]
+    needed = set(graph.add(jaxpr, inputs))
+    for node in graph.nodes:
+        if node.name != jaxprs.CONVERT or node.outputs[0].dtype != dtype:
+            needed.update(node.inputs)
+    pairs = zip(model.arrays, inputs, strict=False)
+    return Leaves(leaf.position for leaf, value in pairs if value not in needed)

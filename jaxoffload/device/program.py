@@ -45,7 +45,8 @@ class Program:
         self.step = self._jit(self._step, out_shardings=((results, replicated, None), replicated))
         self._evaluators: dict[Hashable, Wrapped] = {}
         self._constants = Constants()
-        self._exact: dict[Hashable, frozen.Leaves] = {}  # For each function.
+        self._found: dict[Hashable, dict[Hashable, frozen.Leaves]] = {}  # By function and args.
+        self._exact = frozen.Leaves()  # For the call that is being prepared.
         self._step_compilations = Compilations("the step")
         self._evaluate_compilations: dict[object, Compilations] = {}
 
@@ -80,28 +81,35 @@ class Program:
         if len(self._evaluators) > EVALUATORS_KEPT:
             del self._evaluators[oldest := next(iter(self._evaluators))]
             if oldest != _key(self.loss_fn):
-                self._exact.pop(oldest, None)
+                self._found.pop(oldest, None)
         return evaluator
 
     def find_exact(self, fn: LossFn, args: PyTree) -> frozen.Leaves:
-        """The frozen leaves that `fn` is to see in float32. Its first call decides."""
+        """The frozen leaves that `fn` is to see in float32, when it is called with such `args`."""
+        dtype = self.options.compute_dtype
+        if dtype == jnp.float32 or not frozen.wide_leaves(self.model):
+            return frozen.Leaves()
+        abstract = functools.partial(sharding.argument_type, mesh=self.model.mesh)
+        args = wrap_arguments(args, abstract, self._constants)
 
         def trace(exact: frozen.Leaves) -> PyTree:
             types = [self.device_type(leaf, exact) for leaf in self.model.arrays]
-            abstract = functools.partial(sharding.argument_type, mesh=self.model.mesh)
             run = lambda weights, args: fn(self._params(weights), *unwrap_arguments(args))
             with self.scope():
-                return jax.make_jaxpr(run)(types, wrap_arguments(args, abstract, self._constants))
+                return jax.make_jaxpr(run)(types, args)
 
-        if _key(fn) not in self._exact:
-            is_narrow = self.options.compute_dtype != jnp.float32
-            found = frozen.find_constants(self.model, trace) if is_narrow else frozen.Leaves()
-            self._exact[_key(fn)] = found
-        return self._exact[_key(fn)]
+        # A flag or a shape may decide what the function reads.
+        leaves, tree = jax.tree.flatten(args)
+        signature = tree, *(x if isinstance(x, jax.ShapeDtypeStruct) else type(x) for x in leaves)
+        known = self._found.setdefault(_key(fn), {})
+        if signature not in known:
+            known[signature] = frozen.find_constants(self.model, trace, dtype)
+        self._exact = known[signature]
+        return self._exact
 
     def device_type(self, leaf: Leaf, exact: frozen.Leaves | None = None) -> jax.ShapeDtypeStruct:
-        """The leaf as a function sees it, by default the loss. Random keys travel as bits."""
-        is_exact = leaf.position in (self._exact[_key(self.loss_fn)] if exact is None else exact)
+        """The leaf as a function sees it, by default the latest. Random keys travel as bits."""
+        is_exact = leaf.position in (self._exact if exact is None else exact)
         dtype = self.options.compute_dtype if leaf.is_float else _trees.stored_type(leaf.type).dtype
         return jax.ShapeDtypeStruct(
             leaf.partition.shape,
@@ -125,7 +133,7 @@ class Program:
             return grads, loss, aux
 
         with self._step_compilations.tracing(args):
-            results, late = self._emit(self.loss_fn, gradients, weights, (scale, args), count)
+            results, late = self._emit(gradients, weights, (scale, args), count)
         self.late = [self.model.trained[i].name for i in late]
         return results
 
@@ -135,7 +143,7 @@ class Program:
         name = f"the function {getattr(fn, '__name__', type(fn).__name__)} given to evaluate"
         run = lambda weights, args: fn(self._params(weights), *unwrap_arguments(args))
         with self._evaluate_compilations.setdefault(code, Compilations(name)).tracing(args):
-            return self._emit(fn, run, weights, (args,), 0)[0]
+            return self._emit(run, weights, (args,), 0)[0]
 
     def _params(self, weights: Sequence[jax.Array]) -> PyTree:
         leaves = self.model.arrays
@@ -143,19 +151,18 @@ class Program:
 
     def _emit(
         self,
-        users: LossFn,
         fn: Callable[..., PyTree],
         weights: list[jax.Array],
         rest: tuple[PyTree, ...],
         gradients: int,
     ) -> tuple[PyTree, list[int]]:
-        """Traces `fn(weights, *rest)`, which calls the function `users`, with its transfers.
+        """Traces `fn(weights, *rest)` with its transfers.
 
         Its first results may be gradients. Returns the results with the route's receipt, and the
         numbers of the late gradients.
         """
         leaves, late, trees = self.model.arrays, list[int](), []
-        types = [self.device_type(leaf, self._exact[_key(users)]) for leaf in leaves]
+        types = [self.device_type(leaf) for leaf in leaves]
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(types, *rest)
         jaxpr = lookups.sum_in_float32(traced)
         offloads = self.options.offload_activations and gradients > 0

@@ -13,7 +13,7 @@ import numpy as np
 from jax.stages import Compiled, Traced, Wrapped
 from numpy.typing import DTypeLike
 
-from jaxoffload._compat import xla_gpu
+from jaxoffload._compat import internals, xla_gpu
 from jaxoffload._types import Device, PyTree
 from jaxoffload.device.rewrite import Arrays, Loop, Streamed, Transport
 from jaxoffload.kernel.link import Addition
@@ -52,6 +52,7 @@ class Executables:
         def compiled() -> Callable[[], PyTree]:
             if lowered is not None:
                 admit(program := lowered.compile(), self.activation_bytes)
+                internals.accept_packed_arguments(program)
                 self.by_placement[key] = program
             return functools.partial(self.by_placement[key], *operands)
 

@@ -99,15 +99,18 @@ class Accumulator:
         """Adds the last micro-batch, if any, and takes the norm. None if nothing has any weight."""
         if not (window := progress.window).weight:
             return None
-        squares = self.add(last) if last else None
         if last and self._length == 1:
             leaves, scale = last.gradients.grads, 1 / last.loss_scale
         else:
             leaves, scale = self.sums(progress.windows), self._length / window.weight
-        if squares is None:
-            squares = self._squared_norms(leaves)
-        own = squares + 0 * scale  # If this sum is spoiled, the other processes must hear of it.
-        whole = np.sum(self._cluster.share(own.tolist()), axis=0)
+
+        def measure() -> list[float]:
+            squares = self.add(last) if last else None
+            if squares is None:
+                squares = self._squared_norms(leaves)
+            return (squares + 0 * scale).tolist()  # The others must hear of a spoiled sum.
+
+        whole = np.sum(self._cluster.together(measure), axis=0)
         norms = Norms(math.sqrt(whole.cumsum()[-1]) * scale, (np.sqrt(whole) * scale).tolist())
         return WindowGradient(leaves, scale, norms, window.loss)
 

@@ -59,7 +59,8 @@ def assemble(
     budget = Budget(blueprint)
     try:
         cluster.together(lambda: budget.require(cores.processes_on_host))
-        pipeline = build(loss_fn, blueprint, values, moments, cluster, cores, budget)
+        with cluster.agreeing(OSError, MemoryError):
+            pipeline = build(loss_fn, blueprint, values, moments, cluster, cores, budget)
     except BaseException:
         blueprint.store.discard()  # The error's traceback would hold on to the disk's space.
         raise

@@ -4,10 +4,9 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from jaxoffload import _machine
+from jaxoffload import _machine, _threads
 from jaxoffload._cluster import Cluster
 from jaxoffload._types import Device
 from jaxoffload.state.arrays import HostArray, pieces_of
@@ -77,8 +76,9 @@ class CoreTeams:
                 os.sched_setaffinity(0, team.cores)
             return work(team.slots)
 
-        with ThreadPoolExecutor(len(self.teams)) as threads:
-            return list(threads.map(on_own_cores, self.teams))
+        with _threads.Pool(len(self.teams), "jaxoffload-team") as threads:
+            futures = [threads.submit(on_own_cores, team) for team in self.teams]
+        return [future.result() for future in futures]
 
     def touch(self, planes: Iterable[HostArray]) -> None:
         """Claims the pages of fresh planes in RAM, each on its own team's NUMA node."""

@@ -63,6 +63,7 @@ class Pipeline:
         route = self.program.route
         self.accumulator = Accumulator(blueprint, route, cluster, cores)
         self._expects_activations = self.options.offload_activations
+        self._may_spill_weights = blueprint.spills_staged and cluster.size > 1
         self._evaluated: Snapshot | None = None
         self._damage: str | None = None  # Why the state is half written, if it is.
 
@@ -115,17 +116,19 @@ class Pipeline:
         """On the launcher: runs the device. Returns the loss, `aux` and the norms to report."""
         route, before = self.program.route, self.progress
         try:
-            with timed("device", phases):
-                route.expect(self.accumulator.buffer_for(batch, before))
-                sent, loss, aux = launch()
-            with timed("transfer", phases):
-                batch = batch._replace(gradients=route.receive(sent))
-            self._wait_for_worker(phases)
+            with self._sharing_disk_errors():
+                try:
+                    with timed("device", phases):
+                        route.expect(self.accumulator.buffer_for(batch, before))
+                        sent, loss, aux = launch()
+                    with timed("transfer", phases):
+                        batch = batch._replace(gradients=route.receive(sent))
+                finally:
+                    self._wait_for_worker(phases)  # Its error may be what stopped the device.
             return loss, aux, self._count(batch, float(loss))
         except BaseException as error:
             has_written = batch.weight and self._direct and self._direct.has_written
             route.expect(None)
-            self._worker.wait()  # Its error may be what stopped the device.
             if has_written and before.window.weight:
                 self._spoil_window(error)
             raise
@@ -226,10 +229,14 @@ class Pipeline:
         self.settle()
         latest = self.progress.latest
         if latest.looks_ahead and self._evaluated is None:
-            self._evaluated = self.state.publish(self._weights.spare())
+            with self._sharing_disk_errors():
+                evaluated = self.state.publish(self._weights.spare())
+            self._evaluated = evaluated
         evaluator = self.program.evaluator(fn)
         weights = self._upload(self._evaluated or latest, self.program.find_exact(fn, args))
-        return self._launcher.call(self.program.prepare(evaluator, weights, args=args))
+        launch = self.program.prepare(evaluator, weights, args=args)
+        with self._sharing_disk_errors():
+            return self._launcher.call(launch)
 
     def settle(self, may_be_damaged: bool = False) -> HostState:
         """Waits for both threads. Until the next step or flush, the state is the caller's."""
@@ -252,7 +259,8 @@ class Pipeline:
         self._weights.forget()
         if self._direct:
             self._direct.open_fence()  # A hidden update may have failed.
-        yield
+        with self._sharing_disk_errors():
+            yield
         self._damage = None
 
     def publish(self) -> Snapshot:
@@ -278,10 +286,28 @@ class Pipeline:
     # Handing work to the two threads, and what becomes of its errors.
 
     def _admit(self, program: Compiled, activation_bytes: int) -> None:
-        self._budget.admit(self.program.route, self._worker.join, program, activation_bytes)
+        if self.cluster.size > 1:
+            self._worker.join()  # It talks to the other processes too.
+        with self.cluster.agreeing(Exception):
+            self._budget.admit(self.program.route, self._worker.join, program, activation_bytes)
+
+    def _sharing_disk_errors(self) -> contextlib.AbstractContextManager[None]:
+        """Each process has its own disk. The other thread must be idle by the end."""
+        if self.options.state_dir:
+            return self.cluster.agreeing(OSError)
+        return contextlib.nullcontext()
 
     def _upload(self, snapshot: Snapshot, exact: frozenset[int]) -> list[Any]:
-        return self._launcher.call(lambda: self._weights.upload(snapshot, exact))
+        def upload() -> list[Any]:
+            return self._weights.upload(snapshot, exact)
+
+        def upload_together() -> list[Any]:
+            self._worker.join()
+            with self._sharing_disk_errors():
+                return upload()
+
+        reads_disk = self._may_spill_weights and not self.options.stream_params
+        return self._launcher.call(upload_together if reads_disk else upload)
 
     def _start(self, progress: Progress, work: Callable[[], None], is_delayed: bool) -> None:
         def job() -> None:
@@ -301,7 +327,10 @@ class Pipeline:
     def _catch_up(self) -> None:
         """As `settle`, but for a job that the device may overtake."""
         self._launcher.join()
-        if self._worker.is_idle or self._damage or not self._is_delayed:
+        is_over = self._worker.is_idle or self._damage
+        if self.cluster.size > 1:  # Another may not have seen a failure yet, and need this device.
+            is_over = self._worker.is_idle and not self._worker.has_failed
+        if is_over or not self._is_delayed:
             self.settle()
 
     def _spoil_window(self, error: BaseException) -> None:
@@ -317,7 +346,8 @@ class Pipeline:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            yield
+            with self._sharing_disk_errors():
+                yield
         except BaseException as error:
             self._damage = f"an update failed halfway ({error!r})"
             raise

@@ -52,6 +52,11 @@ class Worker:
     def is_idle(self) -> bool:
         return self._job.work is None
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether `wait` has an error to raise."""
+        return self._job.error is not None
+
     def start(self, work: Callable[[], object]) -> None:
         self._job = _Job(work)
         self._queue.put(self._job)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxoffload.checkpoint import directory, extras, manifest
+from jaxoffload.checkpoint import directory, extras, files, manifest
 from jaxoffload.finetune.disk import nearest_existing
 from jaxoffload.finetune.layouts import Layout
 from jaxoffload.finetune.settings import Settings
@@ -81,8 +81,8 @@ class Output:
         if not (self.folder / RUN).exists():
             self.write_run()
         self.checkpoints.mkdir(exist_ok=True)
-        refusal = f"another finetune is running in {self.folder}"
-        with exporting.locked(self.checkpoints, refusal):
+        refusal = InputError(f"another finetune is running in {self.folder}")
+        with files.locked(self.checkpoints / exporting.LOCK, refusal):
             self.run = self._read_run()
             yield
 

@@ -11,14 +11,13 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import filelock
 import huggingface_hub
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxoffload import _threads
 from jaxoffload._types import PyTree
-from jaxoffload.checkpoint.files import digest
+from jaxoffload.checkpoint.files import digest, flush, locked
 from jaxoffload.llm import loading, shards, source, storage
 from jaxoffload.llm.errors import InputError
 from jaxoffload.llm.families import WRAPPERS, Naming
@@ -120,20 +119,6 @@ def require_exportable(folder: Location) -> None:
         _earlier_export(path)
 
 
-@contextlib.contextmanager
-def locked(folder: Path, refusal: str) -> Iterator[None]:
-    """Raises `InputError(refusal)` if another process holds the folder."""
-    try:
-        held = filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(refusal) from None
-    with held:
-        try:
-            yield
-        finally:
-            (folder / LOCK).unlink(missing_ok=True)  # A lock on an unlinked file is not granted.
-
-
 def _documents(model: Model, tokenizer: Tokenizer, dtype: np.dtype) -> dict[str, bytes]:
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # It takes tokenizer.json as it is.
@@ -190,7 +175,7 @@ def _opened(folder: Location) -> Iterator[Path]:
     try:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
-        with locked(path, f"another process is exporting to {path}"):
+        with locked(path / LOCK, InputError(f"another process is exporting to {path}")):
             yield path
     except OSError as error:
         raise InputError(f"cannot export to {path}: {error.strerror or error}") from error
@@ -223,26 +208,18 @@ def _move_in(staging: Path, folder: Path, earlier: dict[str, str]) -> None:
 
     def record(lines: Iterable[str]) -> None:
         (staging / CHECKSUMS).write_text("".join(f"{line}\n" for line in lines))
-        _flush(staging / CHECKSUMS)
+        flush(staging / CHECKSUMS)
         (staging / CHECKSUMS).replace(folder / CHECKSUMS)
 
     for name in written:
-        _flush(staging / name)
+        flush(staging / name)
     record([*earlier.values(), *written.values()])  # A kill may leave some files of each.
     for name in sorted(earlier, key=lambda name: name != CONFIG):
         (folder / name).unlink()
     for name in sorted(written, key=lambda name: name == CONFIG):
         (staging / name).replace(folder / name)
     record(written.values())
-    _flush(folder)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    flush(folder)
 
 
 def _checksum(path: Path) -> str:

@@ -71,8 +71,15 @@ class BlockFile:
     def reserve(self, offset: int, size: int) -> None:
         """Until they are written, these bytes read as zeros."""
         with self._explained(f"reserve {size} bytes ({format_bytes(size)})"):
-            if size:
+            if not size:
+                return
+            try:
                 os.posix_fallocate(self.descriptor, offset, size)
+            except OSError as error:
+                if error.errno not in _machine.UNSUPPORTED:
+                    raise
+                # A hole reads as zeros too, though it keeps no space from other programs.
+                os.ftruncate(self.descriptor, max(offset + size, os.fstat(self.descriptor).st_size))
 
     def read(self, blocks: np.ndarray, offset: int) -> None:
         with self._explained("read the state"):

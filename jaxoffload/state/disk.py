@@ -5,13 +5,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxoffload import _threads
 from jaxoffload.kernel.chunks import CHUNK_ELEMENTS
 from jaxoffload.kernel.link import Piece
 from jaxoffload.kernel.memory import free_pages, private_pages
@@ -86,7 +87,7 @@ class DiskStore(Store):
             self._ring.clear()
             self._ring += [aligned_bytes(needed) for _ in range(BUFFERS)]
 
-        with ThreadPoolExecutor(IO_THREADS, "jaxoffload-disk") as threads:
+        with _threads.Pool(IO_THREADS, "jaxoffload-disk") as threads:
             loaded: dict[int, tuple[list[Lease], list[_Extent]]] = {}
             pending: list[list[Future[None]]] = [[] for _ in self._ring]  # Each buffer's I/O.
 
