@@ -86,6 +86,16 @@ TINY = {
         position_embedding_size=4,
     ),
     "gemma4_text": GEMMA4 | ONE_PROJECTION | {"hidden_size_per_layer_input": 0},
+    "gemma4_unified": wrapped(
+        "gemma4_unified",
+        tiny("gemma4_unified_text", head_dim=8, global_head_dim=16, sliding_window=9)
+        | ONE_PROJECTION
+        | {"final_logit_softcapping": 2.0},
+        patch_size=2,
+        mm_embed_dim=8,
+        output_proj_dims=8,
+        mm_posemb_size=4,
+    ),
     "olmo3": tiny("olmo3", layer_types=[SLIDING, FULL], sliding_window=9, rope_scaling=YARN),
     "smollm3": tiny("smollm3", no_rope_layer_interval=2),
     "granite": tiny(

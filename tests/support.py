@@ -12,6 +12,7 @@ import jaxoffload
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(jaxoffload.__file__).parent
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456\n"
 
 
 def run_python(*arguments, timeout=300, check=True, **environment):

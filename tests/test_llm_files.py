@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import jaxoffload
 import llm_models
 from jaxoffload import llm
+from jaxoffload.checkpoint.files import locked
 from jaxoffload.llm import exporting, lazy
 from jaxoffload.llm.source import INDEX, WEIGHTS
 from llm_models import CHAT, GPT2, LLAMA, LLAMA3_ROPE, contents, read, weights
@@ -299,7 +300,10 @@ def test_a_failed_export_leaves_the_earlier_one(folder, monkeypatch):
         llm.export(folder, MODEL, params | {"head": params["head"].T}, TOKENIZER)
     with pytest.raises(llm.InputError, match=r"lm_head\.weight has values too large for float16"):
         llm.export(folder, MODEL, params | {"head": params["head"] * 1e6}, TOKENIZER, dtype="f2")
-    with exporting.locked(folder, ""), pytest.raises(llm.InputError, match="another process"):
+    with (
+        locked(folder / exporting.LOCK, OSError()),
+        pytest.raises(llm.InputError, match="another process"),
+    ):
         export(folder)
 
     def fill_the_disk(*_):

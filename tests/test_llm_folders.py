@@ -1,20 +1,25 @@
 """A folder means to us what it means to `transformers`, and so does our export of it."""
 
+import errno
+import fcntl
+import functools
 import json
+import os
 import shutil
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import tokenizers
 
 import llm_models
 from jaxoffload import llm
-from jaxoffload.llm import exporting
+from jaxoffload.llm import embeddings, exporting, lazy
 from jaxoffload.llm.source import CONFIG, GENERATION, INDEX, TOKENIZER, WEIGHTS, Source
 from jaxoffload.llm.source import TOKENIZER_CONFIG as SETTINGS
 from llm_models import CHAT, GPT2, LLAMA, contents, read, weights
-from support import assert_same_bits
+from support import LFS_POINTER, assert_close, assert_same_bits
 
 MODEL, END = llm.describe(LLAMA), "<|endoftext|>"
 TEXTS = [f"Où e\u0301 <new>a  12{END} b", " lead\n\n3", ""]
@@ -114,6 +119,95 @@ def test_a_tokenizer_means_what_it_means_to_transformers_and_so_does_its_export(
     assert meaning(once) == meaning(folder)
     exporting.write_description(tmp_path / "twice", llm.describe(once), llm.load_tokenizer(once))
     assert contents(tmp_path / "twice") == contents(once)
+
+
+def test_an_export_keeps_the_tokenizers_settings_and_the_files_beside_the_weights(tmp_path):
+    roles = {"boi_token": "<new>", "image_token": "<a>"}  # As Gemma 3 has them.
+    settings = {"extra_special_tokens": roles, "add_bos_token": False, "legacy": False}
+    settings |= {"processor_class": "Mine", "tokenizer_class": "GPT2Tokenizer"}
+    settings |= {"added_tokens_decoder": {"256": {"content": END, "special": True}}}
+    kept = {"tokenizer.model": "pieces", "added_tokens.json": "{}", "LICENSE.txt": "Share alike."}
+    others = {"training_args.bin": "private", "README.md": "Another model's card."}
+    source = write(tmp_path / "source", {SETTINGS: settings} | kept | others)
+    model, params, tokenizer = llm.load(source)
+    exporting.write_description(tmp_path / "description", model, tokenizer)
+    model, tokenizer = exporting.read_description(tmp_path / "description")
+    for _ in range(2):  # The second replaces the first.
+        llm.export(tmp_path / "tuned", model, params, tokenizer)
+    written = contents(tmp_path / "tuned")
+    assert {name: written[name].decode() for name in written.keys() & (kept | others)} == kept
+    assert settings.items() <= json.loads(written[SETTINGS]).items()
+
+    (tmp_path / "tuned/LICENSE.txt").write_text("Mine.")
+    llm.export(tmp_path / "tuned", model, params, llm_models.tokenizer())
+    written = contents(tmp_path / "tuned")
+    assert written["LICENSE.txt"] == b"Mine." and "tokenizer.model" not in written
+
+
+def test_a_template_that_only_the_processor_has_is_used(tmp_path):
+    files = {SETTINGS: {"chat_template": None}, "chat_template.json": {"chat_template": "P"}}
+    assert llm.load_tokenizer(write(tmp_path, files)).render_chat(CHAT) == "P"
+
+
+@pytest.mark.parametrize("marker, digits", [("[INST]", [16, 17]), ("<other>", [257])])
+def test_mistrals_tokenizer_splits_as_its_model_was_trained(tmp_path, marker, digits):
+    """Mistral Small 3.1 came with Llama 3's pattern, which keeps digits together."""
+    from transformers import AutoTokenizer
+
+    vocabulary = json.loads(VOCABULARY) | {"12": 257}
+    vocabulary |= {f"#{i}": i for i in range(258, 100_100)}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("1", "2")]))
+    steps = tokenizers.pre_tokenizers
+    split = steps.Split(tokenizers.Regex(r"\p{N}{1,3}"), "isolated")
+    inner.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(False, use_regex=False)])
+    inner.add_special_tokens([marker])
+    config = {"model_type": "mistral", "vocab_size": 100_200, "transformers_version": "4.50.0"}
+    folder = write(tmp_path / "source", {TOKENIZER: inner.to_str(), CONFIG: config})
+    tokenizer = llm.load_tokenizer(folder)
+    exporting.write_description(tmp_path / "tuned", llm.describe(folder), tokenizer)
+    exported = AutoTokenizer.from_pretrained(tmp_path / "tuned")
+    assert tokenizer.encode("12").tolist() == exported.encode("12") == digits
+
+
+def test_a_wrapped_model_is_described_as_the_hub_has_it():
+    small = llm_models.wrapped("mistral3", llm_models.tiny("mistral"))
+    assert not llm.describe(small).config.tied
+    assert llm.describe(small | {"tie_word_embeddings": True}).config.tied
+    small["text_config"] |= {"tie_word_embeddings": True, "dtype": "bfloat16"}
+    assert llm.describe(small).config.tied and llm.describe(small).stored_dtype == "bfloat16"
+    quantized = llm_models.TINY["ministral3"] | {"quantization_config": {"quant_method": "fp8"}}
+    with pytest.raises(llm.InputError, match="ends in -BF16"):
+        llm.describe(quantized)
+
+
+@pytest.mark.parametrize("file", [WEIGHTS, TOKENIZER])
+def test_a_pointer_of_git_lfs_is_named(tmp_path, file):
+    with pytest.raises(llm.InputError, match=f"{file} is only a pointer"):
+        llm.load(write(tmp_path, {file: LFS_POINTER}))
+
+
+def test_a_file_system_without_locks_or_flushes_takes_an_export(tmp_path, monkeypatch):
+    def refuse(code, *_):
+        raise OSError(code, "not here")
+
+    def flush_only_files(file, fsync=os.fsync):
+        return refuse(errno.EINVAL) if os.path.isdir(file) else fsync(file)  # noqa: PTH112
+
+    monkeypatch.setattr(fcntl, "flock", functools.partial(refuse, errno.ENOLCK))
+    monkeypatch.setattr(os, "fsync", flush_only_files)
+    assert_same_bits(read(write(tmp_path, {})), weights(MODEL))
+
+
+def test_blank_embeddings_that_are_read_start_from_the_mean_of_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(lazy, "PIECE", 100)  # No whole number of rows.
+    params = weights(MODEL)
+    table = params["tokens"]["embedding"]
+    table[[6, 200, 269]] = [[0], [1e-21], [0]]
+    llm.export(tmp_path, MODEL, params, llm_models.tokenizer())
+    filled, blank = embeddings.fill_blank_rows(llm.load(tmp_path)[1], np.array([5, 6, 200]))
+    table[[6, 200]] = np.delete(table, [6, 200, 269], axis=0).mean(axis=0, dtype="f8")
+    assert blank == [6, 200]
+    assert_close(jax.tree.map(np.asarray, filled), params, 1e-7)
 
 
 def test_the_steps_that_gpt2s_class_would_drop_are_kept(tmp_path):

@@ -20,6 +20,10 @@ REFUSED = {
     "per_layer_config": "this family's layers must all have one shape",
     "enable_moe_block": "mixtures of experts are not supported",
 }
+UNQUANTIZED_MINISTRAL = (
+    "Take the one whose name ends in -BF16, such as mistralai/Ministral-3-8B-Instruct-2512-BF16"
+)
+DTYPE_KEYS = ("dtype", "torch_dtype")  # The newer and the older spelling.
 MAX_SIZE = 2**31 - 1
 LIMITS = {"layers": 2**12, "head_dim": 2**16, "conv_width": 2**6}
 LONGEST_PERIOD = 8  # Of a pattern of layers. A whole period is on the device at once.
@@ -174,6 +178,8 @@ def their_config(document: Document, name: str) -> Any:
     family = FAMILIES[text["model_type"]]
     for key, reason in REFUSED.items():
         if (document.get(key) or text.get(key)) and key not in family.allowed:
+            if key.startswith("quantization") and text["model_type"] == "ministral3":
+                reason += f". {UNQUANTIZED_MINISTRAL}"
             raise InputError(f"{name} has {key} in its config.json, but {reason}")
     for field, key in family.settings.items():  # It computes with these unchecked.
         if field in (*SIZES, *NUMBERS) and text.get(key) is not None:
@@ -189,7 +195,7 @@ def _without_dtypes(document: Document) -> Document:
     return {
         key: _without_dtypes(value) if isinstance(value, dict) else copy.deepcopy(value)
         for key, value in document.items()
-        if key not in ("dtype", "torch_dtype")
+        if key not in DTYPE_KEYS
     }
 
 

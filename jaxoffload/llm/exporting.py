@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -18,27 +17,23 @@ from jax.typing import DTypeLike
 from jaxoffload import _threads
 from jaxoffload._types import PyTree
 from jaxoffload.checkpoint.files import digest, flush, locked
-from jaxoffload.llm import loading, shards, source, storage
+from jaxoffload.llm import documents, loading, shards, source, storage
+from jaxoffload.llm.documents import SIGNATURE, TEMPLATE
 from jaxoffload.llm.errors import InputError
-from jaxoffload.llm.families import WRAPPERS, Naming
+from jaxoffload.llm.families import Naming
 from jaxoffload.llm.model import Model
-from jaxoffload.llm.source import CONFIG, GENERATION, INDEX, WEIGHTS, Document, Location
+from jaxoffload.llm.source import CONFIG, GENERATION, INDEX, WEIGHTS, Location
 from jaxoffload.llm.storage import Storage
-from jaxoffload.llm.tokenizer import ADDITIONS, Tokenizer
+from jaxoffload.llm.tokenizer import ADDITIONS, COMPANIONS, Tokenizer
 
 SHARD_BYTES = (128 << 20, 1 << 30)  # The bounds of the default.
 CHECKSUMS = "jaxoffload.sha256"  # What we wrote, in the format of `sha256sum`.
 STAGING, LOCK = ".jaxoffload-exporting", ".jaxoffload-lock"
-SIGNATURE = {"exported_by": "jaxoffload"}  # In config.json.
 DOCUMENTS = (CONFIG, source.TOKENIZER, source.TOKENIZER_CONFIG)
-SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
-TEMPLATE = "chat_template.jinja"  # A processor does not look for its template in the tokenizer.
+SHARDS = "model-?????-of-?????.safetensors".replace("?", "[0-9]")
 STORAGE, UNTRAINED = "storage.json", "untrained.safetensors"  # Only in a description.
 # `transformers` would read these in preference to what we write, unless we wrote them too.
 OVERRIDING = (*ADDITIONS, source.ADAPTER, "chat_template.json", "tekken.json")
-# What points at files of the source, or at the machine that it was saved on.
-PATH_KEY = re.compile(r"transformers_weights|auto_map|.*_(path|dir|files?)")
-PATH_VALUE = re.compile(r"(~|\.\.?|[A-Za-z]:)?[/\\].+[/\\]")
 
 
 def export(
@@ -52,9 +47,10 @@ def export(
 ) -> None:
     """Writes the weights, the tokenizer, the chat template and the generation settings.
 
-    What `load` found beside the text model, such as a vision tower, is passed on unchanged. An
-    earlier export in the folder is replaced, once the new one is wholly on the disk. Other files
-    stay as they are. The weights pass through memory and the page cache a few MiB at a time.
+    What `load` found beside the text model, such as a vision tower or a licence, is passed on
+    unchanged. An earlier export in the folder is replaced, once the new one is wholly on the disk.
+    Other files stay as they are. The weights pass through memory and the page cache a few MiB at a
+    time.
 
     Args:
         params: Arrays, or lazy leaves such as `jaxoffload.read_params` returns.
@@ -76,12 +72,12 @@ def export(
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=shard_bytes or default,
     )
-    documents = _documents(model, tokenizer, dtype)
+    files = documents.contents(model, tokenizer, dtype)
     if split.is_sharded:
-        documents[INDEX] = _json(
+        files[INDEX] = documents.as_json(
             {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         )
-    with _replacing(folder, documents) as staging:
+    with _replacing(folder, files) as staging:
         for file, names in split.filename_to_tensors.items():
             shards.write(staging / file, {name: weights[name] for name in names})
 
@@ -89,22 +85,26 @@ def export(
 def write_description(folder: Location, model: Model, tokenizer: Tokenizer) -> None:
     """Writes all of an export but the trained weights, into a folder that is ours alone."""
     kept = {"naming": model.storage.naming, "float32": sorted(model.storage.float32)}
-    documents = _documents(model, tokenizer, model.stored_dtype) | {STORAGE: _json(kept)}
-    with _replacing(folder, documents) as staging:
+    files = documents.contents(model, tokenizer, model.stored_dtype) | {
+        STORAGE: documents.as_json(kept)
+    }
+    if not is_intact(Path(folder)):
+        shutil.rmtree(folder, ignore_errors=True)
+    with _replacing(folder, files) as staging:
         shards.write(staging / UNTRAINED, shards.untrained(model))
 
 
 def read_description(folder: Path) -> tuple[Model, Tokenizer]:
     """They make the same export as those that `write_description` was given."""
     kept, tensors = source.read_json(folder / STORAGE), storage.list_tensors([folder / UNTRAINED])
-    paths = filter(Path.exists, (folder / name for name in storage.PROCESSOR_FILES))
+    paths = source.Source(folder).fetch(*storage.PROCESSOR_FILES, *storage.LICENCES)
     found = Storage(
         Naming(*kept["naming"]),
         frozenset(kept["float32"]),
         {tensor.key: tensor for tensor in tensors},
         {path.name: path.read_bytes() for path in paths},
     )
-    model = dataclasses.replace(loading.describe(folder), storage=found)
+    model = dataclasses.replace(loading.as_stated(folder), storage=found)
     return model, loading.load_tokenizer(folder)
 
 
@@ -119,41 +119,49 @@ def require_exportable(folder: Location) -> None:
         _earlier_export(path)
 
 
-def _documents(model: Model, tokenizer: Tokenizer, dtype: np.dtype) -> dict[str, bytes]:
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # It takes tokenizer.json as it is.
-        "model_max_length": model.config.context,
-        "model_input_names": ["input_ids", "attention_mask"],
-    }
-    dtypes = {"dtype": dtype.name, "torch_dtype": dtype.name}  # The newer and the older spelling.
-    documents = {
-        CONFIG: _without_paths(model.document) | dtypes | SIGNATURE,
-        source.TOKENIZER_CONFIG: settings | tokenizer.settings,
-        source.TOKENIZER: tokenizer.document,
-    }
-    generation = _without_paths(tokenizer.generation)
-    documents |= {GENERATION: generation} if generation else {}
-    files = {name: _json(document) for name, document in documents.items()} | model.storage.files
-    is_single = isinstance(template := tokenizer.settings.get("chat_template"), str)
-    if model.document["model_type"] in WRAPPERS and is_single:
-        files[TEMPLATE] = str(template).encode()
-    return files
+def listed(folder: Path) -> list[Path]:
+    """The files that the export in this folder wrote."""
+    return [folder / line.partition("  ")[2] for line in _recorded(folder) or []]
 
 
-def _json(document: Document) -> bytes:
-    return json.dumps(document, indent=2).encode()
+def is_intact(folder: Path) -> bool:
+    """Whether it holds an export with every byte as it was written."""
+    paths = listed(folder)
+    if folder / CONFIG not in paths or not all(map(Path.is_file, paths)):
+        return False
+    return list(map(_checksum, paths)) == _recorded(folder)
 
 
-def _without_paths(document: Document) -> Document:
-    return {
-        key: _without_paths(value) if isinstance(value, dict) else value
-        for key, value in document.items()
-        if not (PATH_KEY.fullmatch(str(key)) or PATH_VALUE.match(str(value)))
-    }
+def is_cut(path: Path) -> bool:
+    """Whether the file ends too early, as after a failed copy. No edit leaves it so."""
+    if not path.stat().st_size:
+        return True
+    if path.suffix == ".safetensors":
+        return shards.is_cut(path)
+    if path.suffix != ".json":
+        return False
+    try:
+        json.loads(path.read_text(errors="replace"))
+    except json.JSONDecodeError as error:
+        is_at_end = "}" not in error.doc[error.pos :] or error.msg.startswith("Unterminated")
+        return error.doc.startswith("{") and is_at_end
+    return False
+
+
+def clear_staging(folder: Path) -> None:
+    """Frees the disk of what a killed export left."""
+    if (folder / STAGING).exists():
+        with _opened(folder):
+            shutil.rmtree(folder / STAGING)
+
+
+def _recorded(folder: Path) -> list[str] | None:
+    record = folder / CHECKSUMS
+    return record.read_text(errors="replace").splitlines() if record.exists() else None
 
 
 @contextlib.contextmanager
-def _replacing(folder: Location, documents: dict[str, bytes]) -> Iterator[Path]:
+def _replacing(folder: Location, files: dict[str, bytes]) -> Iterator[Path]:
     """Lends a folder to write into, so that a kill or a full disk spares the earlier export."""
     with _opened(folder) as path:
         earlier, staging = _earlier_export(path), path / STAGING
@@ -161,8 +169,11 @@ def _replacing(folder: Location, documents: dict[str, bytes]) -> Iterator[Path]:
             shutil.rmtree(staging)
         staging.mkdir()
         try:
-            for file, document in documents.items():
-                (staging / file).write_bytes(document)
+            for name, contents in files.items():
+                if name in earlier or not os.path.lexists(
+                    path / name
+                ):  # Such as the user's licence.
+                    (staging / name).write_bytes(contents)
             yield staging
             _move_in(staging, path, earlier)
         finally:
@@ -183,21 +194,32 @@ def _opened(folder: Location) -> Iterator[Path]:
 
 def _earlier_export(folder: Path) -> dict[str, str]:
     """The files of an earlier export, with their lines in `CHECKSUMS`. Raises at anyone else's."""
-    record = folder / CHECKSUMS
-    recorded = record.read_text(errors="replace").splitlines() if record.exists() else None
+    recorded = _recorded(folder)
     unrecorded = _export_without_checksums(folder) if recorded is None else set()
-    ours = {}
-    for path in (path for pattern in OVERRIDING for path in folder.glob(pattern)):
-        if not (recorded and path.is_file() and _checksum(path) in recorded):
+    written = listed(folder)
+
+    def line_of(path: Path) -> str | None:
+        """None unless the file is ours."""
+        if not path.is_file() or not (path in written or path.name in unrecorded):
+            return None
+        line = _checksum(path)
+        return line if not recorded or line in recorded or is_cut(path) else None
+
+    def find(*patterns: str) -> list[Path]:
+        return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+    for path in find(*OVERRIDING):
+        if not line_of(path):
             raise InputError(f"{path} would change what the export means; move it away")
-    names = (*DOCUMENTS, GENERATION, WEIGHTS, INDEX, TEMPLATE, *storage.PROCESSOR_FILES)
-    for path in sorted(folder.iterdir()):
-        if path.name in names or SHARD.fullmatch(path.name):
-            may_be_ours = path.is_file() and (recorded or path.name in unrecorded)
-            line = _checksum(path) if may_be_ours else None
-            if line is None or (recorded and line not in recorded):
-                raise InputError(f"the export would overwrite {path}, which is not as it wrote it")
+    ours = {}
+    needed = find(
+        *DOCUMENTS, GENERATION, WEIGHTS, INDEX, SHARDS, TEMPLATE, *storage.PROCESSOR_FILES
+    )
+    for path in [*needed, *find(*COMPANIONS, *storage.LICENCES)]:
+        if line := line_of(path):
             ours[path.name] = line
+        elif path in needed:
+            raise InputError(f"the export would overwrite {path}, which is not as it wrote it")
     return ours
 
 

@@ -61,6 +61,7 @@ class Wrapper(NamedTuple):
     families: tuple[str, ...]  # The default first.
     namings: tuple[Naming, ...]
     only: dict[str, tuple[object, ...]] = {}  # noqa: RUF012
+    is_usually_tied: bool = True  # In the published models whose config.json does not say.
 
 
 _ROTARY = Family(
@@ -183,6 +184,16 @@ _GEMMA = _like(
     },
     modules=_POST_NORMS,
 )
+_GEMMA4 = _like(
+    _GEMMA,
+    fixed={"score_scale": 1.0, "value_norm": True, "layer_scale": True},
+    derived=lambda theirs: {"embedding_scale": theirs.hidden_size**0.5},
+    layer_changes=_sharing_layers,
+    only={"use_bidirectional_attention": ("vision",)},
+    allowed=("per_layer_config",),
+    modules={"layer_scale": "layer_scalar"},
+    untrained=r".*\.self_attn\.[kv]_(proj|norm)\..*",  # Of layers that reuse another's.
+)
 
 FAMILIES = {
     "gpt2": _GPT2,
@@ -232,17 +243,13 @@ FAMILIES = {
             "score_scale": theirs.query_pre_attn_scalar**-0.5,
         },
     ),
+    "gemma4_unified_text": _GEMMA4,
     "gemma4_text": _like(
-        _GEMMA,
+        _GEMMA4,
         settings={
             "layer_embedding": "hidden_size_per_layer_input",
             "layer_vocabulary": "vocab_size_per_layer_input",
         },
-        fixed={"score_scale": 1.0, "value_norm": True, "layer_scale": True},
-        derived=lambda theirs: {"embedding_scale": theirs.hidden_size**0.5},
-        layer_changes=_sharing_layers,
-        only={"use_bidirectional_attention": ("vision",)},
-        allowed=("per_layer_config",),
         modules={
             "layer_tokens": "embed_tokens_per_layer",
             "layer_projection": "per_layer_model_projection",
@@ -250,9 +257,7 @@ FAMILIES = {
             "embedding_gate": "per_layer_input_gate",
             "embedding_out": "per_layer_projection",
             "embedding_post_norm": "post_per_layer_input_norm",
-            "layer_scale": "layer_scalar",
         },
-        untrained=r".*\.self_attn\.[kv]_(proj|norm)\..*",  # Of layers that reuse another's.
     ),
     "olmo3": _like(
         _ROTARY,
@@ -300,5 +305,6 @@ WRAPPERS = {
     # Its own head would leave the logits uncapped.
     "gemma3": Wrapper(("gemma3_text",), (_BESIDE, _NESTED), {"final_logit_softcapping": (None,)}),
     "gemma4": Wrapper(("gemma4_text",), (_NESTED,)),
-    "mistral3": Wrapper(("mistral", "ministral3"), (_BESIDE, _NESTED)),
+    "gemma4_unified": Wrapper(("gemma4_unified_text",), (_NESTED,)),
+    "mistral3": Wrapper(("mistral", "ministral3"), (_BESIDE, _NESTED), is_usually_tied=False),
 }

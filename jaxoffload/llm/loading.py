@@ -17,13 +17,15 @@ from jax.typing import DTypeLike
 
 from jaxoffload._types import PyTree
 from jaxoffload.llm import lazy, storage
-from jaxoffload.llm.config import read_config
+from jaxoffload.llm.config import DTYPE_KEYS, read_config, text_document
 from jaxoffload.llm.errors import InputError
 from jaxoffload.llm.families import FAMILIES, WRAPPERS, Naming
 from jaxoffload.llm.model import Model
 from jaxoffload.llm.source import ADAPTER, CONFIG, Document, Location, Source, read_json
 from jaxoffload.llm.storage import DTYPES, Storage, StoredTensor
 from jaxoffload.llm.tokenizer import Tokenizer, read_tokenizer
+
+TIED = "tie_word_embeddings"
 
 
 def load(
@@ -59,6 +61,7 @@ def load(
     is_wrapped = model.document["model_type"] in WRAPPERS
     paths = source.fetch(*storage.PROCESSOR_FILES) if is_wrapped else []
     files = {path.name: path.read_bytes() for path in paths}
+    files |= source.read_companions(*storage.LICENCES)
     model = dataclasses.replace(model, storage=Storage(naming, untrained=others, files=files))
     return *_with_weights(model, tensors, dtype, source.name), tokenizer
 
@@ -71,19 +74,24 @@ def describe(
 ) -> Model:
     """The model that `load` would return, from its config.json alone.
 
-    Only the weights can show that the head is not tied after all, or that their dtype is another.
+    Only the weights can show whether the head is tied, or that their dtype is another.
 
     Args:
         name_or_folder: As for `load`. Or the path of a config.json, or that file's contents.
         revision, attention: As for `load`.
     """
     if isinstance(name_or_folder, Mapping):
-        return _model(dict(name_or_folder), "the model", attention)
+        return _likeliest(dict(name_or_folder), "the model", attention)
     name = os.fspath(name_or_folder)
     path = os.path.expanduser(name)  # noqa: PTH111
     if name.lower().endswith(".json") and not os.path.isdir(path):  # noqa: PTH112
-        return _model(read_json(Path(path)), name, attention)
-    return _model(_read_document(Source(name, revision)), name, attention)
+        return _likeliest(read_json(Path(path)), name, attention)
+    return _likeliest(_read_document(Source(name, revision)), name, attention)
+
+
+def as_stated(folder: Path) -> Model:
+    """As `describe`, for a config.json that `load` has already held against its weights."""
+    return _model(read_json(folder / CONFIG), os.fspath(folder), None)
 
 
 def load_tokenizer(name_or_folder: Location, revision: str | None = None) -> Tokenizer:
@@ -120,10 +128,21 @@ def _read_document(source: Source) -> Document:
 
 
 def _model(document: Document, name: str, attention: str | None) -> Model:
-    config, stated = read_config(document, name), document.get("dtype")
-    stated = stated or document.get("torch_dtype")
+    config, parts = read_config(document, name), (document, text_document(document, name))
+    stated = next(filter(None, (part.get(key) for part in parts for key in DTYPE_KEYS)), None)
     dtype = next((dtype for dtype in DTYPES.values() if dtype.name == stated), np.dtype("f4"))
     return Model(config, document, dtype, Storage(_namings(document)[0]), attention)
+
+
+def _likeliest(document: Document, name: str, attention: str | None) -> Model:
+    """Mistral Small 3.1 has a head of its own, though its config's default is to tie it."""
+    model = _model(document, name, attention)
+    wrapper = WRAPPERS.get(document["model_type"])
+    if not wrapper or wrapper.is_usually_tied or TIED in document:
+        return model
+    if text_document(document, name).get(TIED):
+        return model
+    return _model(_untied(document), name, attention)
 
 
 def _namings(document: Document) -> tuple[Naming, ...]:
@@ -133,7 +152,7 @@ def _namings(document: Document) -> tuple[Naming, ...]:
 
 def _untied(document: Document) -> Document:
     text = {key: _untied(document[key]) for key in ["text_config"] if document.get(key)}
-    return document | text | {"tie_word_embeddings": False}
+    return document | text | {TIED: False}
 
 
 def _sort_tensors(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -117,6 +118,19 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
         file.write(memoryview(header), 0)
         _threads.for_each(lambda x: file.write(as_bytes(x[1]()), x[0]), placed(), threads)
         file.flush()
+
+
+def is_cut(path: Path) -> bool:
+    """Whether the file starts as `write` starts one, and is shorter than its header says."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        if not file.peek(1).startswith(b'{"__metadata__"'):
+            return False
+        if LENGTH_BYTES + length > size:
+            return True
+        offsets = re.findall(rb'"data_offsets":\[\d+,(\d+)', file.read(length))
+    return LENGTH_BYTES + length + max(map(int, offsets), default=0) > size
 
 
 def _lay_out(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:

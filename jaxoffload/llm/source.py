@@ -2,7 +2,9 @@
 
 import glob
 import json
+import logging
 import os
+import re
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,6 +23,9 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 ADAPTER = "adapter_config.json"
+POINTER, MOST_POINTER_BYTES = re.compile(rb"version \S+\s+oid sha256:"), 1024
+
+log = logging.getLogger("jaxoffload")
 
 
 class _NoProgressBar(tqdm):
@@ -80,7 +85,19 @@ class Source:
         if not self.is_local:
             self._download(patterns)
         found = (path for pattern in patterns for path in sorted(self.folder.glob(pattern)))
-        return [path for path in found if path.is_file()]
+        files = [path for path in found if path.is_file()]
+        for path in files:
+            require_contents(path)
+        return files
+
+    def read_companions(self, *patterns: str) -> dict[str, bytes]:
+        """The contents of files that only an export needs, so that their absence stops no run."""
+        try:
+            paths = self.fetch(*patterns)
+        except InputError as error:
+            log.warning("jaxoffload: an export may lack files such as %s: %s", patterns[0], error)
+            return {}
+        return {path.name: path.read_bytes() for path in paths}
 
     def find(self, file: str) -> Path | None:
         return next(iter(self.fetch(glob.escape(file))), None)
@@ -129,6 +146,13 @@ def _require_beside(listing: Location, file: Any, *endings: str) -> None:
     is_name = isinstance(file, str) and file.isprintable() and Path(file).name == file
     if not (is_name and file.endswith(endings)):
         raise InputError(f"{listing} names {file!r}, which is no safetensors file beside it")
+
+
+def require_contents(path: Path) -> None:
+    """Refuses what a clone without Git LFS has in the place of a large file."""
+    is_small = path.is_file() and path.stat().st_size < MOST_POINTER_BYTES
+    if is_small and POINTER.match(path.read_bytes()):
+        raise InputError(f"{path} is only a pointer of Git LFS. Run `git lfs pull` in its folder")
 
 
 def read_json(path: Path) -> Document:

@@ -18,6 +18,7 @@ from jaxoffload.llm.families import Naming
 # What a processor of images or sound reads beside the tokenizer.
 PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 PROCESSOR_FILES += ["video_preprocessor_config.json", "chat_template.json"]
+LICENCES = ["LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"]
 DTYPES = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(jnp.bfloat16)}
 LENGTH_BYTES = 8  # A file begins with the length of its header.
 
@@ -55,7 +56,7 @@ class Storage:
     Attributes:
         float32: The names of the weights that were stored so, if most have 16 bits.
         untrained: The tensors that are no part of the text model, such as a vision tower's.
-        files: The contents of its `PROCESSOR_FILES`.
+        files: The contents of its `PROCESSOR_FILES` and `LICENCES`.
     """
 
     naming: Naming

@@ -10,13 +10,23 @@ import tokenizers
 
 from jaxoffload.llm.config import MAX_SIZE, their_config
 from jaxoffload.llm.errors import InputError, asking_transformers
-from jaxoffload.llm.source import GENERATION, TOKENIZER, Document, Source, read_json
+from jaxoffload.llm.source import (
+    GENERATION,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Document,
+    Source,
+    read_json,
+)
 
 # What `transformers` reads beside the vocabulary, in preference to tokenizer_config.json.
 TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
-ADDITIONS = (*TEMPLATES, "special_tokens_map.json", "added_tokens.json")
+ROLES, PROCESSOR_TEMPLATE = "special_tokens_map.json", "chat_template.json"
+ADDITIONS = (*TEMPLATES, ROLES, "added_tokens.json")
 OLDER_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "tekken.json")
-# The settings that the document does not hold. The rest may be paths, so they are not passed on.
+# Other programs read these, such as converters to GGUF.
+COMPANIONS = (*OLDER_VOCABULARIES, "tokenizer.model.v*", "added_tokens.json", ROLES)
+# The settings that the document does not hold, and that `transformers` may have changed.
 KEPT = ["padding_side", "truncation_side", "add_prefix_space", "clean_up_tokenization_spaces"]
 KEPT += ["response_template", "chat_control_tokens", "sanitize_control_tokens"]
 
@@ -31,6 +41,8 @@ class Tokenizer:
         settings: Those of tokenizer_config.json: "eos_token" and other roles, "chat_template".
         generation: Those of generation_config.json. An export writes all three.
         size: The number of tokens, which may be below the model's `vocabulary`.
+        inherited: The whole tokenizer_config.json that it came with. `settings` overrule it.
+        files: The contents of the other files that it came with, such as tokenizer.model.
         name: Tells this vocabulary from others, for a cache of tokenized text.
     """
 
@@ -42,6 +54,8 @@ class Tokenizer:
     ) -> None:
         self.document = document | {"truncation": None, "padding": None}
         self.settings, self.generation = settings or {}, generation or {}
+        self.inherited: Document = {}
+        self.files: dict[str, bytes] = {}
         text = json.dumps(self.document)
         inner: Any = tokenizers.Tokenizer.from_str(text)
         self._inner = inner.compile() if hasattr(inner, "compile") else inner  # From 1.0 on.
@@ -134,14 +148,19 @@ class Tokenizer:
 
 def read_tokenizer(source: Source, config: Document) -> Tokenizer:
     """Has `transformers` build it. `config` is the model's config.json."""
-    files = source.fetch("tokenizer*.json", GENERATION, *ADDITIONS)
+    files = source.fetch("tokenizer*.json", GENERATION, PROCESSOR_TEMPLATE, *ADDITIONS)
     has_document = source.folder / TOKENIZER in files
     if not has_document and not source.fetch(*OLDER_VOCABULARIES):
         raise InputError(f"{source.name} has no {TOKENIZER}")
     # Its own errors would not say which file is damaged.
     documents = {path.name: read_json(path) for path in files if path.suffix == ".json"}
     options = {"config": their_config(config, source.name), "mistral_format": False}
+    inherited = documents.get(TOKENIZER_CONFIG, {})
     with asking_transformers(f"cannot read the tokenizer of {source.name}") as transformers:
+        # Some of Mistral's folders split text otherwise than their models were trained on.
+        added = documents.get(TOKENIZER, {}).get("added_tokens", [])
+        if any(token["content"] == "[INST]" for token in added):
+            options["fix_mistral_regex"] = True
         theirs = transformers.AutoTokenizer.from_pretrained(
             source.folder, trust_remote_code=False, local_files_only=True, **options
         )
@@ -153,9 +172,13 @@ def read_tokenizer(source: Source, config: Document) -> Tokenizer:
             stored = tokenizers.Tokenizer.from_file(str(source.folder / TOKENIZER)).pre_tokenizer
             if isinstance(stored, tokenizers.pre_tokenizers.Sequence):
                 backend.pre_tokenizer = stored
+                inherited.pop("tokenizer_class", None)
+        if theirs.chat_template is None:
+            theirs.chat_template = documents.get(PROCESSOR_TEMPLATE, {}).get("chat_template")
         document = json.loads(backend.to_str())
         tokenizer = Tokenizer(document, _settings(theirs), generation or {"eos_token_id": None})
         _require_sound(theirs, tokenizer)
+    tokenizer.inherited, tokenizer.files = inherited, source.read_companions(*COMPANIONS)
     return tokenizer
 
 
