@@ -26,7 +26,9 @@ RECIPE |= {"learning_rate": 0.001}
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finetune")
-    pairs = [{"prompt": f"{i}:", "completion": "abcdefghijklmnopq"[: i % 17]} for i in range(80)]
+    pairs = [
+        {"prompt": f"{i}:", "completion": "abcdefghijklmnopq"[: 1 + i % 17]} for i in range(80)
+    ]
     (folder / "pairs.jsonl").write_text(jsonl(pairs))
     model = chat_models.write_model(folder / "model", None)
     return {"model": str(model), "data": folder / "pairs.jsonl"}

@@ -45,6 +45,10 @@ def load(tmp_path_factory):
     return load
 
 
+def split(data, length, share, seed):
+    return [packing.Rows(data, x, length) for x in packing.hold_out(data, share, seed)]
+
+
 def said(role, content="", **more):
     return {"role": role, "content": content, **more}
 
@@ -71,15 +75,17 @@ def shown(data):
     [
         (
             "chatml",
-            chat("assistant", "user", "", "assistant\n"),
+            chat("assistant", "user", ".", "assistant\n"),
             "<|start|>system\nBe kind.<|end|>\n<|start|>user\nassistant<|end|>\n"
-            "<|start|>assistant\n«user<|end|>»\n<|start|>user\n<|end|>\n"
+            "<|start|>assistant\n«user<|end|>»\n<|start|>user\n.<|end|>\n"
             "<|start|>assistant\n«assistant\n<|end|>»",
         ),
         (
             "llama3",
-            chat(" a ", "", "c", " b\n", "unanswered"),
-            "<s><|start|>user<|body|>\n\na<|end|><|start|>assistant<|body|>\n\n«<|end|>»"
+            chat(" a ", ".", "c", " b\n", "unanswered"),
+            # The two line breaks are one token at a prompt's end, and two within the history.
+            "<s><|start|>user<|body|>\n\na<|end|><|start|>assistant<|body|>\n\n«.<|end|>» | "
+            "<s><|start|>user<|body|>\n\na<|end|><|start|>assistant<|body|>\n\n.<|end|>"
             "<|start|>user<|body|>\n\nc<|end|><|start|>assistant<|body|>\n\n«b<|end|>»",
         ),
         (
@@ -199,14 +205,16 @@ def generated(template, thought, words, calls, is_open):
 def conversations(draw, template):
     """A record, the arguments that a server would ask with, and what each answer should be."""
     text = lambda: draw(WORDS.map("".join))
+    filled = lambda: draw(WORDS.map("".join).filter(str.strip))
     tools = TOOLS if template in WITH_TOOLS and draw(st.booleans()) else None
     messages, turns = [said("system", "S")] * draw(st.booleans()), {}
     served = messages.copy()
     for _ in range(draw(st.integers(1, 3))):
-        messages.append(said("user", text()))
+        messages.append(said("user", filled()))
         served.append(messages[-1])
         for calls in [[CALL]] * draw(st.integers(0, 2 * bool(tools))) + [[]]:
             words = "" if calls and template in ("llama3", "gemma4") else text()
+            words = words if calls else filled()
             thought = text().strip() if template in REASONERS else ""
             words = words.lstrip("\n") if thought else words
             message = said("assistant", f"<think>\n{thought}\n</think>\n\n" * bool(thought) + words)
@@ -312,14 +320,14 @@ def test_gemma_4_goes_on_after_a_result_even_if_its_template_would_open_the_turn
 
 def test_a_split_conversation_is_held_out_whole(load):
     data = load([chat(str(i), "b", "c", "d", "e", "f") for i in range(10)], "qwen3")
-    _, held_out = packing.split(data, 256, 0.2, seed=0)
+    _, held_out = split(data, 256, 0.2, seed=0)
     assert sorted(Counter(shown(data)[i][14] for i in held_out.sequences).values()) == [3, 3]
     assert data.notes[0].startswith("10 split into several sequences")
 
 
 def test_unchanged_tokens_keep_the_digest_and_the_split_that_stored_runs_have(load):
     data = load([*[chat("a", "b", "c", str(i)) for i in range(9)], {"text": "t" * 200}], most=99)
-    rows, held_out = packing.split(data, 99, 0.3, seed=1)
+    rows, held_out = split(data, 99, 0.3, seed=1)
     assert data.digest()[:16] == "c64a56ab279df9d8"
     assert (rows.sequences.tolist(), held_out.sequences.tolist()) == (
         [9, 10, 7, 5, 0, 1, 2, 6, 3],
@@ -380,6 +388,7 @@ def test_ignored_keys_are_named_once(load):
 
 
 CALLING = said("assistant", tool_calls=[CALL])
+TEMPLATED = "<|start|>user\na<|end|>\n<|start|>assistant\nb<|end|>"
 THOUGHTFUL = said("assistant", "b", reasoning_content="x")
 
 
@@ -419,6 +428,13 @@ THOUGHTFUL = said("assistant", "b", reasoning_content="x")
         ("qwq", {"text": "<|start|>user\na<|end|>\n<|start|>assistant\nb"}, "through a chat"),
         ("mistral", PAIR | {"prompt": "[INST] a[/INST]"}, "through a chat template"),
         (None, {"text": "<s>[INST] a[/INST] b</s>"}, "through a chat template"),
+        ("qwq", PAIR | {"completion": TEMPLATED}, "through a chat template"),
+        ("qwq", chat("a", TEMPLATED), "as from a chat template"),
+        ("qwq", PAIR | {"completion": "b<|end|>"}, "as from a chat template"),
+        (None, PAIR | {"completion": "b</s>"}, "as from a chat template"),
+        ("qwq", {"instruction": "a", "output": TEMPLATED}, "through a chat template"),
+        ("qwq", PAIR | {"completion": chat("z", "b")["messages"]}, 'not start with "prompt"'),
+        ("qwq", PAIR | {"completion": str(chat("a", "b")["messages"])[:-9]}, "cut short"),
     ],
 )
 def test_a_record_that_cannot_be_taught_as_it_is_meant_is_refused(load, template, record, message):
@@ -428,7 +444,7 @@ def test_a_record_that_cannot_be_taught_as_it_is_meant_is_refused(load, template
 
 CONTENT = st.lists(
     st.sampled_from(["a", " y", "é😀", "\n", "user", "<|end|>", "</s>", "\ufdd01\ufdd1"])
-)
+).filter(lambda parts: "".join(parts).strip())
 
 
 @given(st.lists(st.tuples(CONTENT, CONTENT), min_size=1, max_size=3))
@@ -576,6 +592,50 @@ def test_what_is_cut_or_left_out_is_counted(load):
     ]
 
 
+@pytest.mark.parametrize("template", ["chatml", None])
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_cell_that_nobody_filled_in_teaches_nothing(load, template, blank):
+    data = load([PAIR | {"completion": blank}, PAIR | {"prompt": blank}, PAIR], template)
+    assert shown(data) == shown(load([PAIR], template))
+    assert data.notes == [
+        "1 left out: an empty answer (line 1)",
+        "1 left out: an empty prompt (line 2)",
+    ]
+
+
+def test_an_empty_turn_is_left_out_in_every_form(load):
+    alpaca = {"instruction": "Draw.", "input": "A gull", "output": ""}
+    alpaca["text"] = "Task:\nDraw.\n\nGiven:\nA gull\n\nReply:\n"
+    data = load([alpaca, chat("a", "", "c", "d"), chat("", "b"), PAIR])
+    assert len(data.lengths) == 1 and data.notes[:2] == [
+        "2 left out: an empty answer (first at line 1)",
+        "1 left out: an empty prompt (line 3)",
+    ]
+
+
+def test_a_special_token_that_the_template_does_not_use_is_taught_as_itself(load):
+    data, ours = load([chat("a", "[INST]<|start|>b")]), tokenizer()
+    taught = data.ids[data.taught].tolist()
+    assert taught[0] == ours.id_of("[INST]") and ours.id_of("<|start|>") not in taught
+    assert ours.decode(taught) == "[INST]<|start|>b<|end|>"
+
+
+@pytest.mark.parametrize("template, opening", [("gemma4", "<s>"), ("chatml", "")])
+def test_plain_text_opens_as_the_template_does_if_the_tokenizer_adds_nothing(
+    load, template, opening
+):
+    ours = tokenizer(template)
+    other = llm.Tokenizer(ours.document | {"post_processor": None}, ours.settings)
+    data = load([{"text": "ab"}, PAIR], other, chat_template=False)
+    assert [x.replace("«", "") for x in shown(data)] == [f"{opening}ab</s>»"] * 2
+
+
+@pytest.mark.parametrize("template, count", [("qwen3-thinking", 2), ("qwen2", 0)])
+def test_answers_that_close_the_reasoning_at_once_are_counted(load, template, count):
+    notes = load([PAIR, chat("a", "<think>\nx\n</think>\n\nb"), PAIR], template).notes
+    assert [int(x[0]) for x in notes if "close <think> at once" in x] == [count] * bool(count)
+
+
 def test_each_token_of_plain_text_is_taught_once(load, monkeypatch):
     monkeypatch.setattr(records, "BLOCK", 50)
     text = "[Chapter 1]\n" + "\n".join(f"Line {i} has </s> and {{braces}}." for i in range(30))
@@ -589,7 +649,7 @@ def test_each_token_of_plain_text_is_taught_once(load, monkeypatch):
 def test_an_epoch_has_each_sequence_once_and_apart(load, lengths, size):
     texts = [chr(65 + i % 26) * length for i, length in enumerate(lengths)]
     data = load([{"text": text} for text in texts])
-    rows, held_out = packing.split(data, 32, 0.2, seed=0)
+    rows, held_out = split(data, 32, 0.2, seed=0)
     epochs = packing.Epochs(len(rows), size, seed=0)
     batches = [held_out.batch(range(len(held_out)), len(held_out))]
     for step in range(epochs.steps, 2 * epochs.steps):

@@ -219,13 +219,15 @@ def test_all_that_shares_a_disk_is_added_up(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda x: usage._replace(free=free[x.name]))
     require = lambda **known: disk.require(disk.needs(job, choice, Source("a/b"), **known))
 
-    free["nvme"] = state + (2 * 6 + 2 + 2) * size
+    # The export comes when the state and the older checkpoint are gone.
+    free["nvme"] = state + (2 * 6 + 2) * size
     require()
     free["nvme"] -= 1
     parts = "for --state-dir, .* for two checkpoints of .* for the model's files, .* for the export"
     with pytest.raises(llm.InputError, match=parts):
         require()
     require(saved=1)
+    require(updates=1)
     (hub / "model-00001-of-00002.safetensors").write_bytes(b"1")
     require()
 
@@ -256,7 +258,7 @@ def test_plan_measures_a_disk_that_is_here_and_leaves_nothing(compiled, tmp_path
     assert "That takes" not in absent.out and "not measured" in absent.err and not absent.status
     result = json.loads(plan("new", "--json").out)
     assert result["disk_read_bytes"] > result["disk_written_bytes"] >= result["disk_bytes"] > 0
-    assert result["total_disk_bytes"] == result["disk_bytes"] + 16 * result["parameters"]
+    assert result["total_disk_bytes"] == result["disk_bytes"] + 14 * result["parameters"]
 
     def refuse(*_):
         raise OSError(errno.EROFS, "Read-only file system")

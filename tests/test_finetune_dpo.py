@@ -138,6 +138,12 @@ WHOLE = {"chosen": turns("Q", "yes"), "rejected": turns("Q", "no")}
         {"conversations": [{"from": "human", "value": "Q"}]}
         | {key: {"from": "gpt", "value": PLAIN[key]} for key in WHOLE},
         PLAIN | {"prompt": None, "instruction": "Q", "input": ""},
+        PLAIN | {"prompt": None, "messages": WHOLE["chosen"]},
+        PLAIN | {"prompt": WHOLE["chosen"]},
+        {"instruction": "Q"} | {key: x[1:] for key, x in WHOLE.items()},
+        WHOLE | {"rejected": "no"},
+        {"prompt": "Q"} | {key: json.dumps(x) for key, x in WHOLE.items()},
+        {"prompt": "Q"} | {key: str(x) for key, x in WHOLE.items()},
     ],
 )
 def test_every_form_of_a_pair_gives_the_same_tokens(load, record):
@@ -154,6 +160,26 @@ def test_what_two_sides_share_is_their_prompt(load):
     ]
     taught = [x.partition("<")[0] for x in load(*records)[1]]
     assert taught == ["yes", "no", " good", " gone", "a", "b"]
+
+
+def test_whole_texts_without_spaces_share_a_prompt(load):
+    asked = "问\uff1a几点涨潮\uff1f答\uff1a"
+    taught = load({"id": "a1", "chosen": asked + "中午。", "rejected": asked + "不知道。"})[1]
+    assert taught == ["中午。</s>", "不知道。</s>"]
+
+
+def test_sides_that_repeat_the_prompt_do_not_teach_an_echo(load):
+    plain = PLAIN | {"prompt": "When is high water?"}
+    data, _ = load(plain | {key: f"{plain['prompt']} {plain[key]}" for key in WHOLE})
+    assert data.digest() == load(plain)[0].digest() and "dropped" in data.notes[0]
+
+
+def test_a_pair_with_an_empty_part_is_left_out(load):
+    data, taught = load(PLAIN | {"chosen": ""}, PLAIN | {"prompt": ""}, PLAIN)
+    assert len(taught) == 2 and data.notes == [
+        "1 left out: an empty answer (line 1)",
+        "1 left out: an empty prompt (line 2)",
+    ]
 
 
 def test_pairs_that_are_cut_or_teach_nothing_are_counted(load):
@@ -178,6 +204,9 @@ def test_pairs_that_are_cut_or_teach_nothing_are_counted(load):
         (PLAIN | {"prompt": None, "question": "Q"}, "prompt=question"),
         ({key: x[1:] for key, x in WHOLE.items()}, 'it has no "prompt"'),
         (WHOLE | {"prompt": "Another"}, "not the question"),
+        ({"system": "", "question": "Q?", "chosen": "It is", "rejected": "It was"}, "prompt=quest"),
+        ({"asked": "Is it?", "chosen": "It is", "rejected": "It was"}, "prompt=question"),
+        (PLAIN | {"prompt": turns("Q", "maybe")}, "ends with an answer already"),
     ],
 )
 def test_what_is_no_pair_is_refused(load, record, message):

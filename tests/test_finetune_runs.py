@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import time
+from importlib import metadata
 
 import huggingface_hub
 import jax
@@ -16,11 +17,12 @@ import pytest
 
 import chat_models
 import jaxoffload
+import llm_models
 from chat_models import chat, jsonl
 from command import contents, metrics, run, terminated_after, weights
-from fixtures import finetune_runs
+from fixtures import finetune_caches, finetune_runs
 from jaxoffload import llm
-from jaxoffload.finetune import preparing, training
+from jaxoffload.finetune import commands, preparing, training
 from jaxoffload.finetune.output import Output
 from jaxoffload.finetune.settings import Settings
 from support import ROOT, assert_close, assert_same_bits
@@ -36,6 +38,10 @@ def saved_steps(output):
 def checkpoint_weights(output, model):
     params = jaxoffload.read_params(output / "checkpoints", llm.describe(model).shapes())
     return jax.tree.map(np.asarray, params)
+
+
+def embedding_of(params):
+    return next(x for path, x in jax.tree.leaves_with_path(params) if "embed" in str(path))
 
 
 def rewritten(source, target, change=None, template=None):
@@ -73,8 +79,7 @@ def test_a_skipped_update_neither_blocks_the_export_nor_moves_the_schedule(
     base, tmp_path, overflows_at
 ):
     def overflow(params, tokenizer):
-        table = next(x for path, x in jax.tree.leaves_with_path(params) if "embed" in str(path))
-        table[tokenizer.id_of("Z")] = np.inf
+        embedding_of(params)[tokenizer.id_of("Z")] = np.inf
 
     flags = {"model": str(rewritten(base["model"], tmp_path / "model", overflow)), "batch_size": 1}
     flags |= {"data": tmp_path / "texts.jsonl", "epochs": 1}
@@ -141,6 +146,46 @@ def test_a_short_run_is_warned_of_before_it_starts(base, tmp_path, monkeypatch):
     said = run("finetune", **base, output=tmp_path).out
     epochs = re.search(r"too few updates \(\d+\).* --epochs (\d+) and --learning-rate", said)[1]
     assert "too few" not in run("finetune", **base, output=tmp_path, epochs=epochs).out
+
+
+def test_the_advice_for_a_short_run_does_not_raise_a_large_models_rate(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "start", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(commands, "SMALL_MODEL", 1000)
+    said = run("finetune", **base, output=tmp_path).out
+    assert "too few updates" in said and "--learning-rate" not in said
+
+
+def test_a_token_with_an_embedding_of_zeros_starts_from_the_others(base, tmp_path):
+    """Base models leave the template's tokens so. Each norm then multiplies the gradient."""
+    sizes = {"num_hidden_layers": 24, "hidden_size": 16, "rms_norm_eps": 1e-5}
+    model, tokenizer = llm.describe(llm_models.LLAMA | sizes), chat_models.tokenizer("qwen2")
+    scale = lambda x: np.array(x) * (12 if x.std() else 1)
+    params = jax.tree.map(scale, model.random_params())
+    embedding_of(params)[[tokenizer.id_of("<|start|>"), tokenizer.id_of("[INST]")]] = 0
+    llm.export(tmp_path / "model", model, params, tokenizer)
+    result = run("finetune", **base | {"model": tmp_path / "model"}, steps=2, output=tmp_path / "o")
+    assert result.status == 0 and "mean of the others: <|start|>\n" in result.out, result.err
+    assert all(x["grad_norm"] for x in metrics(tmp_path / "o"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_the_export_scores_what_the_last_validation_did(base, tmp_path, objective, dtype):
+    """The model comes in bfloat16, which is coarser than these steps."""
+    llm.export(tmp_path / "model", *llm.load(base["model"]), dtype="bfloat16")
+    flags = base | {"model": tmp_path / "model", "objective": objective, "learning_rate": 2e-5}
+    if objective == "dpo":
+        pairs = [{"prompt": f"{i}?", "chosen": "Yes.", "rejected": "No."} for i in range(40)]
+        flags["data"] = tmp_path / "pairs.jsonl"
+        flags["data"].write_text(jsonl(pairs))
+    assert run("finetune", **flags, dtype=dtype, steps=3, output=tmp_path / "out").status == 0
+    key = "val_chosen_loss" if objective == "dpo" else "val_loss"
+    first, *_, last = metrics(tmp_path / "out")
+
+    # A run from the export begins with a validation of it, in the same arithmetic.
+    flags["model"] = tmp_path / "out"
+    assert run("finetune", **flags, dtype=dtype, steps=1, output=tmp_path / "next").status == 0
+    assert metrics(tmp_path / "next")[0][f"initial_{key}"] == last[key] != first[f"initial_{key}"]
 
 
 def test_export_needs_only_the_folder_and_leaves_the_run_resumable(base, tmp_path):
@@ -270,3 +315,18 @@ def test_a_released_run_whose_tokens_changed_says_so_and_exports(released, tmp_p
     assert_same_bits(weights(tmp_path / "pairs"), checkpoint_weights(tmp_path / "pairs", moved))
     stops = [llm.load_tokenizer(tmp_path / x).eos_ids for x in ("pairs", "chats-finished")]
     assert stops[0] == stops[1] and len(stops[0]) == 2
+
+
+@pytest.mark.parametrize("name", finetune_caches.RUNS)
+def test_a_released_run_goes_on_with_its_own_tokens_and_reference(name, tmp_path, monkeypatch):
+    """Today's rules would read its data differently, and validate on less of it."""
+    shutil.unpack_archive(ROOT / "tests/fixtures/finetune-0.2.0-caches.zip", tmp_path)
+    versions, version = json.loads((tmp_path / "versions.json").read_text()), metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: versions.get(name) or version(name))
+    files = {"model": tmp_path / "model", "data": tmp_path / f"{name}.jsonl"}
+    output, finished = tmp_path / name, tmp_path / f"{name}-finished"
+    result = run("finetune", **files, config=output / "finetune.yaml", output=output)
+    assert result.status == 0 and "Resuming after step 2" in result.out, result.err
+    assert_close(weights(output), weights(finished), 1e-4)
+    for ours, theirs in zip(metrics(output), metrics(finished), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)

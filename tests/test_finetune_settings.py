@@ -3,6 +3,7 @@
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -53,6 +54,8 @@ def test_a_flag_overrides_the_file_and_its_rivals(configured):
         ("chat_template: maybe", "true or false"),
         ("steps: 1\nepochs: 1", "not allowed with"),
         ("model: m", "--data is required"),
+        ("output: $NO_SUCH_VARIABLE/tuned", "the variable NO_SUCH_VARIABLE is not set"),
+        ("columns: {prompt: [a]}", "entries such as"),
         ("- steps", "must have lines such as"),
         ("steps: [", "not valid YAML"),
         pytest.param("#" * 2**21, "over the limit", id="huge"),
@@ -64,10 +67,27 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
     assert result.status == 2 and message in result.err
 
 
+@pytest.mark.parametrize("spelling", ["$SCRATCH", "${SCRATCH}"])
+def test_a_variable_in_a_path_is_expanded(configured, monkeypatch, spelling):
+    monkeypatch.setenv("SCRATCH", "/big")
+    found = configured(f"model: {spelling}/m\ndata:\n- {spelling}/a\noutput: {spelling}/tuned")
+    assert found == Settings("/big/m", [Path("/big/a")], Path("/big/tuned"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["prompt=my question label=", "{prompt: my question, label: }", "[prompt=my question, label=]"],
+)
+def test_columns_may_be_a_line_a_mapping_or_a_list(configured, text):
+    found = configured(f"model: m\ndata: a\ncolumns: {text}")
+    assert found.columns == ["prompt=my question", "label="]
+
+
 def test_written_settings_read_back_and_stay_text_in_the_card(configured, tmp_path):
     odd = "null\n---\n```\n<img src=x>"
     flags = ["--model", "a/b", "--data", "c/d", "--subset", odd, "--split", "null", "--steps", "7"]
-    settings = parse(flags := [*flags, "--host-memory", "1GiB", "--adam-betas", "0", "0.5"])
+    flags += ["--host-memory", "1GiB", "--adam-betas", "0", "0.5"]
+    settings = parse(flags := [*flags, "--save-minutes", "inf"])
     text = config.describe(vars(settings), False)
     assert configured(text) == settings
 
@@ -92,11 +112,11 @@ def output(tmp_path):
 def train(output, names, first, last, loss):
     """Resumes after step `first`."""
     output.rewind(first)
-    with trackers.reporting(names, output) as report:
+    with trackers.reporting(names, output) as tracking:
         for step in range(first + 1, last + 1):
             before = {"initial_val_loss": 9.0} if step == 1 else {}
             output.add({"step": step, "loss": loss, "grad_norm": float("nan")} | before)
-            report(output.records[-1])
+            tracking.report(output.records[-1])
 
 
 def test_tensorboard_shows_one_curve_after_a_kill(output):
@@ -136,10 +156,41 @@ def test_wandb_gets_one_run_and_the_folder_none_of_its_files(output, tmp_path, m
     assert not list(output.folder.rglob("*wandb*"))
 
 
+def test_wandb_keeps_the_steps_that_are_made_again_and_hears_of_a_failure(output, monkeypatch):
+    class Run:
+        """As the service has it, a step below the count is dropped."""
+
+        def __init__(self):
+            self.step, self.points, self.statuses = 0, [], []
+
+        def define_metric(self, name, step_metric):
+            self.axis = step_metric
+
+        def log(self, values, step, commit):
+            if step >= self.step:
+                self.step = step + 1
+                self.points.append((values[self.axis], values.get("loss")))
+
+        def finish(self, exit_code):
+            self.statuses.append(exit_code)
+
+    online = Run()
+    monkeypatch.setitem(
+        sys.modules, "wandb", SimpleNamespace(Settings=dict, init=lambda **_: online)
+    )
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    train(output, ["wandb"], 0, 3, 2.0)
+    train(output, ["wandb"], 1, 3, 1.0)
+    with pytest.raises(MemoryError), trackers.reporting(["wandb"], output):
+        raise MemoryError
+    assert online.points[1:] == [(1, 2), (2, 2), (3, 2), (2, 1), (3, 1)]
+    assert online.statuses == [0, 0, 1]
+
+
 @pytest.mark.parametrize("when", ["starts", "logs", "ends"])
 def test_a_tracker_that_fails_costs_one_warning(output, monkeypatch, capsys, when):
     @trackers.contextlib.contextmanager
-    def broken(_):
+    def broken(*_):
         1 / (when != "starts")
         yield lambda *_: 1 / (when != "logs")
         1 / (when != "ends")

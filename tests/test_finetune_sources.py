@@ -13,6 +13,7 @@ from pathlib import Path
 
 import datasets
 import huggingface_hub
+import pandas
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -22,14 +23,17 @@ from hypothesis import strategies as st
 
 import chat_models
 from chat_models import chat, jsonl
+from command import run, terminated_after
 from jaxoffload import __main__
-from jaxoffload.finetune import dataset, preparing, sources
+from jaxoffload.finetune import dataset, preparing, records, sources
 from jaxoffload.finetune.encoder import Encoder
+from jaxoffload.finetune.pairs import PairEncoder
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sources import Selection
 from jaxoffload.llm import InputError, loading
+from support import LFS_POINTER
 
-TEXTS = [("007", "NA"), ("1.50", "null"), ('Say "é", then;\ta\nline', " TRUE"), ("1e3", "")]
+TEXTS = [("007", "NA"), ("1.50", "null"), ('Say "é", then;\ta\nline', " TRUE"), ("1e3", "-")]
 PAIRS = [{"prompt": prompt, "completion": completion} for prompt, completion in TEXTS]
 OTHER = [{"prompt": "other", "completion": "one"}]
 
@@ -100,7 +104,7 @@ CELLS = st.lists(st.sampled_from(["0", "NA", ",", ";", "\t", '"', "\n", " ", "é
 @settings(max_examples=30)
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=3), st.sampled_from(",;\t|"))
 def test_any_cell_stays_the_text_that_it_is(tmp_path_factory, digest, cells, delimiter):
-    rows = [{"prompt": "".join(a) + "?", "completion": "".join(b)} for a, b in cells]
+    rows = [{"prompt": "".join(a) + "?", "completion": "".join(b) + "."} for a, b in cells]
     path = save(tmp_path_factory.getbasetemp() / "cells.csv", table(rows, delimiter=delimiter))
     assert load(path).digest() == digest(rows)
 
@@ -162,6 +166,84 @@ def test_each_form_gives_the_same_tokens(tmp_path, digest, name, record, columns
         record = {key: json.dumps(x) if isinstance(x, list) else x for key, x in record.items()}
     found = load(save(tmp_path / name, [record]), columns=columns)
     assert found.digest() == digest([chat("a", "b", "c\nd", "e", system="S")])
+
+
+def sharegpt(texts):
+    return [{"from": ("human", "gpt")[i % 2], "value": x} for i, x in enumerate(texts)]
+
+
+FORMS = {
+    "messages": lambda a, b, _: chat(a, b),
+    "sharegpt": lambda a, b, _: {"conversations": sharegpt([a, b])},
+    "lists": lambda a, b, _: {"prompt": sharegpt([a]), "completion": sharegpt([a, b])[1:]},
+    "whole": lambda a, b, _: {"prompt": a, "completion": chat(a, b)["messages"]},
+    "history": lambda a, b, c: {"history": [[a, b]], "instruction": c, "output": b},
+    "pair": lambda a, b, c: {"chosen": chat(a, b)["messages"], "rejected": sharegpt([a, c])},
+}
+
+
+def as_json_text(record):
+    return {key: x if isinstance(x, str) else json.dumps(x) for key, x in record.items()}
+
+
+WRITERS = {
+    "plain.parquet": save,
+    "text.parquet": lambda path, rows: save(path, list(map(as_json_text, rows))),
+    "text.jsonl": lambda path, rows: save(path, list(map(as_json_text, rows))),
+    "text.tsv": lambda path, rows: save(path, list(map(as_json_text, rows))),
+    "printed.csv": save,
+    "pandas.csv": lambda path, rows: pandas.DataFrame(rows).to_csv(path),
+    "arrays.csv": lambda path, rows: pyarrow.Table.from_pylist(rows).to_pandas().to_csv(path),
+    "datasets.csv": lambda path, rows: datasets.Dataset.from_list(rows).to_csv(path),
+}
+PIECES = ["a", "'", '"', "\\", "\n", "\t", " ", "é😀", "} {", "] [", "None", ", "]
+CONTENTS = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@settings(max_examples=8)
+@given(st.lists(st.tuples(CONTENTS, CONTENTS, CONTENTS), min_size=1, max_size=2))
+def test_messages_give_the_same_tokens_in_every_container(tmp_path_factory, form, texts):
+    rows = [FORMS[form](f"{a}?", f"{b}.", f"{c}!") for a, b, c in texts]
+    if form == "pair":  # Arrow needs one type in a column, but not in two.
+        ours = PairEncoder(chat_models.tokenizer("qwen2"), "tiny", 512, datetime.date.min)
+    else:
+        ours = encoder()
+    folder = tmp_path_factory.mktemp("containers")
+    expected = dataset.load(Selection([save(folder / "clean.jsonl", rows)]), ours).digest()
+    for name, write in WRITERS.items():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delitem(sys.modules, "torch")
+            patch.setattr(datasets.config, "TORCH_AVAILABLE", False)
+            write(folder / name, rows)
+        assert dataset.load(Selection([folder / name]), ours).digest() == expected, name
+
+
+def test_a_stray_quote_does_not_swallow_rows_of_a_tsv(tmp_path):
+    text = 'prompt\tcompletion\nSing.\t"Tis the tide\nDepth?\tTen feet\nWidth?\tAbout 12"\n'
+    with pytest.raises(InputError, match="line 2: a quote joins 3 lines"):
+        load(save(tmp_path / "a.tsv", text))
+
+
+def test_a_row_of_many_lines_has_the_limit_of_a_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MOST_CHARACTERS", 100)
+    with pytest.raises(InputError, match="line 2: it is longer than the limit"):
+        load(save(tmp_path / "a.csv", [{"prompt": "a\n" * 40, "completion": "b\n" * 40}]))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv", "a.jsonl.gz", "set/a.parquet"])
+def test_a_pointer_of_git_lfs_is_refused_as_one(tmp_path, name):
+    (tmp_path / "set").mkdir()
+    (tmp_path / name).write_text(LFS_POINTER)
+    with pytest.raises(InputError, match="lfs pull"):
+        load(tmp_path / name.partition("/")[0])
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shards = [save(tmp_path / f"train-0000{i}-of-00003.jsonl", PAIRS) for i in (0, 2)]
+    with pytest.raises(InputError, match="train-00001-of-00003 is missing"):
+        load(tmp_path)
+    assert load(*shards).found.notes == ["without the shard train-00001-of-00003"]
 
 
 @pytest.mark.parametrize(
@@ -284,6 +366,22 @@ def test_only_the_files_of_the_split_are_fetched_from_the_hub(repository, digest
     assert fetched == [("owner/set.v2", "all/a.parquet", "dataset", "c0ffee")]
 
 
+def test_a_run_stays_with_the_commit_of_its_data(model, tmp_path, monkeypatch):
+    commits = {"a" * 40: save(tmp_path / "old/train.jsonl", PAIRS)}
+
+    def as_from_the_hub(_, name, subset, revision=None):
+        return {"train": [f"hf://datasets/{name}@{revision or max(commits)}/train.jsonl"]}
+
+    monkeypatch.setattr(sources, "_splits", as_from_the_hub)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **x: commits[x["revision"]])
+    flags = {"model": model, "data": "owner/set", "steps": 2, "output": tmp_path / "out"}
+    with terminated_after(1):
+        run("finetune", **flags)
+    commits["b" * 40] = save(tmp_path / "new/train.jsonl", OTHER)
+    result = run("finetune", **flags)
+    assert result.status == 0 and "Resuming" in result.out, result.err
+
+
 @pytest.mark.parametrize("name", ["absent", "folder/absent", "absent/chats.jsonl.gz", "a/b/c"])
 def test_a_missing_file_is_not_looked_for_on_the_hub(name, tmp_path, monkeypatch):
     (tmp_path / "folder").mkdir()
@@ -347,6 +445,38 @@ def test_eval_data_takes_the_place_of_the_split(tmp_path, model):
     assert split.held_out.batch([0], 1)["weights"].sum() == 101 + len(" one") + 1
     with pytest.raises(InputError, match="take the place of --held-out"):
         preparing.prepare(Settings(model, **flags, held_out=0.1))
+
+
+def report(model, **flags):
+    _, data, split = preparing.prepare(Settings(model, **flags))
+    return preparing.describe(data, split), split
+
+
+def test_no_example_is_both_trained_and_validated_on(tmp_path, model):
+    data, mixed = save(tmp_path / "a.csv", PAIRS), save(tmp_path / "b.jsonl", PAIRS[:2] + OTHER)
+    said, split = report(model, data=[data], eval_data=[mixed])
+    assert len(split.held_out.sequences) == 1 and "of --eval-data, 2 left out" in said
+    with pytest.raises(InputError, match="every example of --eval-data is in --data"):
+        report(model, data=[data, mixed], eval_data=[mixed])
+    said, split = report(model, data=[data] * 5, held_out=0.1)
+    assert not len(split.held_out) and "of --held-out, 2 left out" in said
+
+
+def test_a_file_that_is_named_like_another_split_is_reported(tmp_path, model):
+    save(tmp_path / "train.jsonl", PAIRS)
+    save(tmp_path / "blood_test_results.jsonl", OTHER)
+    assert "another split: blood_test_results.jsonl" in report(model, data=[tmp_path])[0]
+    assert "another split" not in report(model, data=[tmp_path], eval_split="test")[0]
+
+
+def test_a_preview_shows_every_source_and_what_is_only_spelled(tmp_path, model):
+    first = save(tmp_path / "a.jsonl", [chat("a", "<|body|> or [INST]?")] * 3)
+    files = ["--data", str(first), str(save(tmp_path / "b.csv", OTHER))]
+    files += ["--eval-data", str(save(tmp_path / "c.csv", PAIRS))]
+    lines = run("finetune", *files, model=model, preview=1).out.splitlines()
+    names = [line.partition(",")[0] for line in lines if line.startswith("---")]
+    assert names == ["--- a.jsonl", "--- b.csv", "--- validation: c.csv"]
+    assert "<s>[INST] a[/INST]⟦ <|body|> or ⟪[INST]⟫?</s>⟧" in lines
 
 
 def test_a_preview_marks_what_is_taught_and_loads_no_weights(tmp_path, model, capsys, monkeypatch):

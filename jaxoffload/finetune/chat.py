@@ -4,6 +4,7 @@ Templates rewrite history: they strip old reasoning, or move the tools to the la
 each answer's prompt is rendered as a server would render it, from the messages before it alone.
 """
 
+import contextlib
 import datetime
 import functools
 import itertools
@@ -33,6 +34,10 @@ class Reasoning(NamedTuple):
     def is_left_open(self, prompt: str, answer: str) -> bool:
         return prompt.rstrip().endswith(self.opening.strip()) and self.tags[1] not in answer
 
+    def is_closed_at_once(self, prompt: str, answer: str) -> bool:
+        is_open = prompt.rstrip().endswith(self.opening.strip())
+        return is_open and answer.lstrip().startswith(self.tags[1])
+
 
 THINK_BLOCK = Reasoning((THINK, END_THINK), f"{THINK}\n", f"\n{END_THINK}\n\n")
 CHANNEL = Reasoning(("<|channel>", "<channel|>"), "<|channel>thought\n", "\n<channel|>")  # Gemma 4.
@@ -47,6 +52,17 @@ def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `strings`, as a tokenizer does. Its `split` keeps the matches."""
     choices = "|".join(map(re.escape, sorted(strings, key=len, reverse=True)))
     return re.compile(f"({choices or '(?!)'})")
+
+
+def samples(tokenizer: Tokenizer, date: datetime.date) -> list[str]:
+    """What the template makes of a few conversations, since it may build its tags from parts."""
+    render, texts = renderer(tokenizer, date), []
+    system, result = ({"role": role, "content": _MARK} for role in ("system", "tool"))
+    turn = [_QUESTION, _ANSWER]
+    for messages in ([*turn, _QUESTION], turn, [system, *turn], [*turn, result]):
+        with contextlib.suppress(InputError):  # Many take only some of the roles.
+            texts.append(render(messages, messages[-1] is not _ANSWER))
+    return texts
 
 
 def renderer(tokenizer: Tokenizer, date: datetime.date) -> Render:

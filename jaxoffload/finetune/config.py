@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import yaml
 
 MOST_BYTES = 1 << 20
-NULL = "tag:yaml.org,2002:null"
+NULL, FLOAT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:float"
+PATHS = ("model", "data", "eval_data", "output", "state_dir")
+VARIABLE = re.compile(r"\$\{?(\w+)", re.ASCII)
 # Not part of a run: they say where it is, or make the command do something else.
 UNSAID = ("output", "preview", "gpu", "devices", "json")
 
@@ -52,10 +55,28 @@ def read(path: Path, flags: Mapping[str, argparse.Action]) -> dict[str, Any]:
 def _value(node: yaml.Node, flag: argparse.Action) -> Any:
     if flag.nargs in (None, 0):
         return _scalar(node, flag)
+    if flag.dest == "columns" and isinstance(node, yaml.MappingNode):
+        return [_column(key, value) for key, value in node.value] or None
+    if flag.dest == "columns" and isinstance(node, yaml.ScalarNode):
+        return re.split(r",?\s+(?=\w+=)", node.value)  # A column's name may have spaces.
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if isinstance(flag.nargs, int) and len(items) != flag.nargs:
         raise argparse.ArgumentTypeError(f"must be a list of {flag.nargs} values")
     return [_scalar(item, flag) for item in items] or None
+
+
+def _column(key: yaml.Node, value: yaml.Node) -> str:
+    if not (isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)):
+        raise argparse.ArgumentTypeError('must have entries such as "prompt: question"')
+    return f"{key.value}={'' if value.tag == NULL else value.value}"
+
+
+def _expanded(text: str) -> str:
+    """As a shell would give it to the flag."""
+    for name in VARIABLE.findall(text):
+        if not os.getenv(name):
+            raise argparse.ArgumentTypeError(f"the variable {name} is not set")
+    return os.path.expandvars(text)
 
 
 def _scalar(node: yaml.Node, flag: argparse.Action) -> Any:
@@ -66,7 +87,9 @@ def _scalar(node: yaml.Node, flag: argparse.Action) -> Any:
         if (switch := yaml.SafeLoader.bool_values.get(node.value.lower())) is None:
             raise argparse.ArgumentTypeError(f"must be true or false, not {node.value!r}")
         return switch
-    value = flag.type(node.value) if callable(flag.type) else node.value
+    text = _expanded(node.value) if flag.dest in PATHS else node.value
+    text = "inf" if node.tag == FLOAT and text.lower() == ".inf" else text
+    value = flag.type(text) if callable(flag.type) else text
     if flag.choices and value not in flag.choices:
         raise argparse.ArgumentTypeError(f"must be one of {', '.join(flag.choices)}, not {value!r}")
     return value

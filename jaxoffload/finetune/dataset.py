@@ -7,28 +7,31 @@ import hashlib
 import importlib.metadata
 import itertools
 import json
+import logging
 import zipfile
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from jaxoffload.checkpoint.files import flush
 from jaxoffload.finetune import sources
 from jaxoffload.finetune.encoder import Encoded, Encoder, Tokens
 from jaxoffload.finetune.examples import Text
 from jaxoffload.finetune.records import Record
-from jaxoffload.finetune.sources import Selection
+from jaxoffload.finetune.sources import Found, Selection
 from jaxoffload.llm import InputError
 
 MOST_KEYS_NAMED = 20
 BATCH = 128  # Records that are tokenized together.
 THREADS = 2  # One batch is rendered while another is tokenized, which releases the GIL.
 ARRAYS = ("ids", "taught", "bounds", "groups")
-LIBRARIES = ("jaxoffload", "transformers", "tokenizers", "jinja2")  # Each has a say in the tokens.
+
+log = logging.getLogger("jaxoffload")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Dataset:
         notes: What was cut, left out, split or ignored, and why.
         stops: The tokens that the sequences teach the model to end with.
         key: A hash of the files and of all that made these tokens of them. A pipe has none.
+        found: Those files.
     """
 
     ids: np.ndarray
@@ -53,11 +57,23 @@ class Dataset:
     notes: list[str]
     stops: set[int]
     key: str | None = None
+    found: Found = field(default_factory=lambda: Found([], [], {}, []))
 
     @property
     def lengths(self) -> np.ndarray:
         """The positions that each sequence takes in a row. Its last token is only a target."""
         return np.diff(self.bounds) - 1
+
+    def fingerprint(self, sequence: int) -> int:
+        span = slice(*self.bounds[sequence : sequence + 2])
+        return xxhash.xxh3_64_intdigest(self.ids[span].tobytes() + self.taught[span].tobytes())
+
+    def inputs(self) -> np.ndarray:
+        """The tokens that the model reads, each once. A sequence's last is only a target."""
+        counts = np.zeros(int(self.ids.max()) + 1, np.int64)
+        np.add.at(counts, self.ids, 1)
+        np.subtract.at(counts, self.ids[self.bounds[1:] - 1], 1)
+        return np.flatnonzero(counts)
 
     def digest(self) -> str:
         """The same for any two files that train alike."""
@@ -73,15 +89,16 @@ def load(selection: Selection, encoder: Encoder, cache: Path | None = None) -> D
     Raises:
         InputError: With the file and the line of a bad record.
     """
-    files = sources.find(selection)
-    key = _key(files, selection, encoder) if cache else None
-    if cache and key and (stored := _stored(cache, key)):
-        return stored
-    builder = _Builder(encoder, len(files) > 1)
+    found = sources.find(selection)
+    files, keys = found.files, _keys(found.files, selection, encoder)
+    for key in keys:
+        if cache and (stored := _stored(cache, key)):
+            return replace(stored, key=keys[0], found=found)
+    builder = Builder(encoder, len(files) > 1)
     with contextlib.closing(sources.read(files, selection, bar=True)) as records, _frozen_heap():
         for record, encoded in encode(records, encoder):
             builder.add(record, encoded)
-    dataset = replace(builder.build(), key=key)
+    dataset = replace(builder.build(), key=next(iter(keys), None), found=found)
     if not dataset.ids.size:
         names, why = " ".join(map(str, selection.sources)), "; ".join(dataset.notes)
         raise InputError(f"{names} has nothing to train on: {why or 'it is empty'}")
@@ -119,34 +136,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     yield batch
 
 
-def preview(selection: Selection, encoder: Encoder, count: int) -> Iterator[str]:
-    """The first examples as text, with ⟦⟧ around what the loss covers. It reads no further."""
-    files = sources.find(selection)
-    yield "The loss covers what stands between ⟦ and ⟧."
-    for record in sources.read(files, selection):
-        builder = _Builder(encoder, False)
-        builder.add(record, *encoder.encode([record]))
-        data = builder.build()
-        notes = [note.removeprefix("1 ").removesuffix(f" ({record.place})") for note in data.notes]
-        yield _printable("; ".join([f"\n--- {record.path.name}, {record.place}", *notes]))
-        for index in np.flatnonzero(data.groups < count):  # Each row of a long text counts.
-            span = slice(*data.bounds[index : index + 2])
-            text = _marked(Tokens(data.ids[span], data.taught[span]), encoder)
-            yield "--- and\n" * bool(index) + _printable(text)
-        if (count := count - 1 - data.groups.max(initial=0)) <= 0:
-            return
-
-
-def _marked(tokens: Tokens, encoder: Encoder) -> str:
-    """Decodes from the start each time, as a tokenizer may drop a space that starts a text."""
-    edges = np.flatnonzero(np.diff(tokens.taught, prepend=False, append=False))
-    text = encoder.tokenizer.decode(tokens.ids)
-    cuts = [0, *(len(encoder.tokenizer.decode(tokens.ids[:edge])) for edge in edges)]
-    runs = (text[start:stop] for start, stop in itertools.pairwise(cuts))
-    return "".join(run + mark for run, mark in zip(runs, itertools.cycle("⟦⟧")))
-
-
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """The data must not reach a terminal as control codes."""
     return "".join(x if x.isprintable() or x in "\n\t" else ascii(x)[1:-1] for x in text)
 
@@ -154,13 +144,14 @@ def _printable(text: str) -> str:
 def store(cache: Path, *datasets: Dataset) -> None:
     """Keeps the tokens of these, and of no others, for `load`. The folder must be the run's own."""
     wanted = {cache / f"tokens-{data.key}.npz": data for data in datasets if data.key}
-    for path in {*cache.glob(f"tokens-{'[0-9a-f]' * 32}.npz")} - wanted.keys():
-        path.unlink()
     for path, data in wanted.items():
         if not _is_whole(path):
             report = json.dumps([data.examples, data.notes, sorted(data.stops)]).encode()
             arrays = {name: getattr(data, name) for name in ARRAYS}
             np.savez(path, report=np.frombuffer(report, np.uint8), **arrays)
+            flush(path)
+    for path in {*cache.glob(f"tokens-{'[0-9a-f]' * 32}.npz")} - wanted.keys():
+        path.unlink()
 
 
 def _is_whole(path: Path) -> bool:
@@ -173,7 +164,10 @@ def _is_whole(path: Path) -> bool:
 
 
 def _stored(cache: Path, key: str) -> Dataset | None:
-    if not _is_whole(path := cache / f"tokens-{key}.npz"):
+    if not (path := cache / f"tokens-{key}.npz").exists():
+        return None
+    if not _is_whole(path):
+        log.warning("jaxoffload: %s is damaged, so the data is read again", path)
         return None
     with np.load(path, allow_pickle=False) as archive:
         examples, notes, stops = json.loads(archive["report"].tobytes())
@@ -181,20 +175,27 @@ def _stored(cache: Path, key: str) -> Dataset | None:
     return Dataset(ids, taught, bounds, groups, examples, notes, set(stops), key)
 
 
-def _key(files: list[Path], selection: Selection, encoder: Encoder) -> str | None:
-    parts = [encoder.identity, selection.encoding, selection.columns]
-    parts += [[x.version for x in importlib.metadata.distributions(name=y)] for y in LIBRARIES]
+def _keys(files: list[Path], selection: Selection, encoder: Encoder) -> list[str]:
+    """Today's key, and that of version 0.2.0.
+
+    No version is a part of today's, so that a run goes on with its own tokens after an upgrade.
+    """
+    contents = []
     for path in files:
         if not path.is_file():  # A pipe can be read only once.
-            return None
+            return []
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
         # The suffix says how a file is read, and with several files the notes name them.
-        parts.append([path.name if len(files) > 1 else sources.format_of(path), digest])
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+        contents.append([path.name if len(files) > 1 else sources.format_of(path), digest])
+    libraries = ("transformers", "tokenizers", "jinja2")
+    versions = [["0.2.0"], *([importlib.metadata.version(name)] for name in libraries)]
+    flags = [encoder.identity, selection.encoding, selection.columns]
+    keys = [*flags, *contents], [*flags, *versions, *contents]
+    return [xxhash.xxh3_128_hexdigest(json.dumps(key).encode()) for key in keys]
 
 
-class _Builder:
+class Builder:
     """Fits examples to rows, and counts what that costs."""
 
     def __init__(self, encoder: Encoder, names_files: bool) -> None:
@@ -257,7 +258,7 @@ class _Builder:
             f"{count:,} {what} ({'first at ' * (count > 1)}{self._places[what]})"
             for what, count in self._counts.items()
         ]
-        if keys := [_printable(json.dumps(key[:40], ensure_ascii=False)) for key in self._ignored]:
+        if keys := [printable(json.dumps(key[:40], ensure_ascii=False)) for key in self._ignored]:
             more = " and more" * (len(keys) > MOST_KEYS_NAMED)
             notes.append(f"ignored keys: {', '.join(keys[:MOST_KEYS_NAMED])}{more}")
         ids, taught = np.frombuffer(self._ids, self._dtype), np.frombuffer(self._taught, bool)

@@ -22,6 +22,8 @@ from jaxoffload.state.block_file import BlockFile, aligned_bytes
 
 # By default a run saves this often, and less often in proportion if a checkpoint is larger.
 SAVE_MINUTES, SAVE_BYTES = 30, 100 << 30
+MOST_HEADER_BYTES = 1 << 20  # What a model's files have beyond its weights, if all of them train.
+ONE_CHECKPOINT = "With --save-minutes inf, the run makes only one checkpoint"
 PROBE_BYTES, PROBE_BLOCK_BYTES, PROBE_SECONDS = 256 << 20, 16 << 20, 0.5
 
 
@@ -32,6 +34,9 @@ class Need(NamedTuple):
     size: int
     folder: Path | None  # It need not exist yet. None if `plan` is not told.
     present: int = 0  # The part of `size` that is there already.
+    freed: int = 0  # The part that is free again when the export begins.
+    is_last: bool = False  # Whether it is the export.
+    remedy: str | None = None  # How to need less.
 
 
 class Rates(NamedTuple):
@@ -51,30 +56,58 @@ def save_minutes(job: Job, layout: Layout) -> float:
     return round(SAVE_MINUTES * max(layouts.checkpoint_bytes(job, layout) / SAVE_BYTES, 1))
 
 
-def needs(job: Job, choice: Choice, source: Source | None = None, saved: int = 0) -> list[Need]:
+def needs(
+    job: Job,
+    choice: Choice,
+    source: Source | None = None,
+    saved: int = 0,
+    updates: int | None = None,
+) -> list[Need]:
     """All that the job puts on disks.
 
     Args:
         source: Of the model. Without it, the files are counted from the shapes, and as absent.
         saved: How many checkpoints the run has already.
+        updates: How many it has yet to make, if that is known.
     """
-    settings, each = job.settings, choice.checkpoint_bytes
+    settings, each, state = job.settings, choice.checkpoint_bytes, choice.host.footprint.disk
     keep, output = settings.keep_checkpoints, settings.output
-    checkpoints = f"{'two' if keep == 1 else keep + 1} checkpoints of {format_bytes(each)}"
+    saves = math.inf if updates is None else updates
+    if settings.save_minutes == math.inf:
+        saves = min(saves, 1)
+    most = int(min(keep + 1, saved + saves))  # The new one is whole before an old one goes.
+    count = {1: "a checkpoint", 2: "two checkpoints"}.get(most, f"{most} checkpoints")
+    checkpoints = Need(
+        f"{count} of {format_bytes(each)}",
+        most * each,
+        output,
+        present=saved * each,
+        freed=max(most - keep, 0) * each,
+        remedy=ONE_CHECKPOINT if most > 1 and not saved else None,
+    )
+
     files = _model_files(job, source)
-    export = max(files.size, _export_bytes(job, choice.layout))
+    untrained = files.size - estimate.parameters(job.model) * job.model.stored_dtype.itemsize
+    untrained = untrained if untrained > MOST_HEADER_BYTES else 0
     found = [
-        Need("--state-dir", choice.host.footprint.disk, settings.state_dir),
-        # The new one is whole before an old one goes.
-        Need(checkpoints, (keep + 1) * each, output, min(saved, keep) * each),
+        Need("--state-dir", state, settings.state_dir, freed=state),
+        checkpoints,
+        Need("a copy of what is not trained", untrained, output, untrained * bool(saved)),
         files,
-        Need("the export", export, output),
+        Need("the export", _export_bytes(job, choice.layout) + untrained, output, is_last=True),
     ]
     return [need for need in found if need.size]
 
 
+def peak(needs: Sequence[Need]) -> int:
+    """The most that these add to a disk at once, in training or in the export."""
+    training = sum(x.size - x.present for x in needs if not x.is_last)
+    exporting = sum(x.size - x.present - x.freed for x in needs)
+    return max(training, exporting, 0)
+
+
 def _export_bytes(job: Job, layout: Layout) -> int:
-    dtype = layouts.export_dtype(job.is_dpo, layout.dtype) or job.model.stored_dtype
+    dtype = layouts.export_dtype(layout.dtype) or job.model.stored_dtype
     return estimate.parameters(job.model) * np.dtype(dtype).itemsize
 
 
@@ -97,25 +130,30 @@ def require(needs: Sequence[Need]) -> None:
     """Raises unless each file system has space for all that goes to it."""
     systems: dict[int, tuple[Path, list[Need]]] = {}
     for need in needs:
-        if need.folder and need.size > need.present:
+        if need.folder:
             folder = nearest_existing(need.folder)
             systems.setdefault(_file_system(folder), (folder, []))[1].append(need)
     for folder, parts in systems.values():
-        missing = sum(x.size - x.present for x in parts)
-        if (free := shutil.disk_usage(folder).free) < missing:
-            raise InputError(
-                f"the disk of {folder} has {format_bytes(free)} free, but needs "
-                f"{format_bytes(missing, round_up=True)}: {', '.join(map(_describe_need, parts))}"
-            )
+        if (free := shutil.disk_usage(folder).free) >= peak(parts):
+            continue
+        refusal = (
+            f"the disk of {folder} has {format_bytes(free)} free, but needs "
+            f"{format_bytes(peak(parts), round_up=True)} at once: {_describe_needs(parts)}"
+        )
+        raise InputError(". ".join([refusal, *(x.remedy for x in parts if x.remedy)]))
 
 
 def _file_system(folder: Path) -> int:
     return folder.stat().st_dev
 
 
-def _describe_need(need: Need) -> str:
-    more = " more" * bool(need.present)
-    return f"{format_bytes(need.size - need.present)}{more} for {need.what}"
+def _describe_needs(needs: Sequence[Need]) -> str:
+    parts = []
+    for need in needs:
+        if need.size > need.present:
+            more = " more" if need.present else ""
+            parts.append(f"{format_bytes(need.size - need.present)}{more} for {need.what}")
+    return ", ".join(parts)
 
 
 def measure(folder: Path, size: int) -> Rates:
@@ -142,9 +180,7 @@ def describe(
 ) -> list[str]:
     """Lines on the space, on each update, and on all that so many updates write."""
     own, minutes = choice.host.footprint, save_minutes(job, choice.layout)
-    absent = [x for x in needs if x.size > x.present]
-    total = format_bytes(sum(x.size - x.present for x in absent))
-    lines = [f"{total} of disk: {', '.join(map(_describe_need, absent))}"]
+    lines = [f"{format_bytes(peak(needs))} of disk at once: {_describe_needs(needs)}"]
     seconds = layouts.update_seconds(job, choice.layout, choice.machine.devices)
     if own.disk:
         lines.append(
@@ -161,7 +197,9 @@ def describe(
     elif job.settings.state_dir:
         lines.append("All fits the host's memory, so no update needs --state-dir.")
     # An update is seldom as quick as modelled, and a longer run saves more often.
-    saves = math.ceil(updates / max(math.ceil(60 * minutes / seconds), 1))
+    interval = math.ceil(min(60 * minutes / seconds, updates))
+    saves = math.ceil(updates / max(interval, 1))
+    when = "at the end" if minutes == math.inf else f"one each {minutes:g} minutes"
     written = own.disk + updates * own.written + saves * choice.checkpoint_bytes
     written += _export_bytes(job, choice.layout)
     size = f"{written / 1e12:,.1f} TB" if written >= 1e12 else format_bytes(written)
@@ -169,7 +207,7 @@ def describe(
     return [
         *lines,
         f"{run} at least {size}, with the export and {saves:,} x "
-        f"{format_bytes(choice.checkpoint_bytes)} of checkpoints, one each {minutes:g} minutes.",
+        f"{format_bytes(choice.checkpoint_bytes)} of checkpoints, {when}.",
         f"That is {written / (RATED_TERABYTES * 1e12):.1%} of the {RATED_TERABYTES} TB that a "
         "drive of 1 TB is usually rated for.",
     ]

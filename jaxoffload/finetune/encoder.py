@@ -10,8 +10,15 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from jaxoffload.finetune.chat import ChatTemplate, any_of, reasoning_of
-from jaxoffload.finetune.examples import Conversation, Example, LeftOut, Text, interpret
+from jaxoffload.finetune.chat import ChatTemplate, any_of, reasoning_of, samples
+from jaxoffload.finetune.examples import (
+    Conversation,
+    Example,
+    LeftOut,
+    Text,
+    interpret,
+    with_messages,
+)
 from jaxoffload.finetune.records import Record
 from jaxoffload.llm import InputError, Tokenizer
 
@@ -20,6 +27,7 @@ from jaxoffload.llm import InputError, Tokenizer
 BREAK = "\ufdd2"
 MOST_ANSWERS = 1000  # Of one conversation, within a row. Each has its whole history rendered.
 MOST_AT_ONCE = 1 << 20  # Characters. The tokenizer needs some 25 bytes for each.
+FRAMING_ROLES = ("bos_token", "eos_token", "pad_token")
 WIDTH = 4  # Until a sequence is whole, its ids are the bytes of int32, which join and compare fast.
 
 T = TypeVar("T")
@@ -55,41 +63,53 @@ class Encoder:
         most: The positions that a sequence may take.
         date: What the chat template takes for today.
         is_chat: Whether a prompt and a completion go through that template, if there is one.
+        vocabulary: The model's, if the tokenizer may have tokens beyond it.
 
     Attributes:
         identity: All of this that changes the tokens, as JSON's values.
+        reserved: The ids of the tokens whose spelling in a user's text stays ordinary text.
+        spelling: Matches those spellings.
     """
 
     is_paired = False  # Whether a record's sequences are the two sides of a preference.
 
     def __init__(
-        self, tokenizer: Tokenizer, name: str, most: int, date: datetime.date, is_chat: bool = True
+        self,
+        tokenizer: Tokenizer,
+        name: str,
+        most: int,
+        date: datetime.date,
+        is_chat: bool = True,
+        vocabulary: int | None = None,
     ) -> None:
         if not tokenizer.eos_ids:
             raise InputError(f"{name} has no end-of-text token, so it could not learn to stop")
         self.tokenizer, self.most, self._name, self._date = tokenizer, most, name, date
         self._template, self._eos = tokenizer.chat_template or "", tokenizer.eos_ids[0]
-        self._is_chat = is_chat and bool(self._template)
+        self.is_chat = is_chat and bool(self._template)
         self._lock = threading.Lock()
         self.identity: list[object] = [tokenizer.name, tokenizer.settings, tokenizer.eos_ids]
         self.identity += [most, date.isoformat(), is_chat, type(self).__name__]
 
         document: dict[str, Any] = tokenizer.document
         added = document.get("added_tokens", [])
-        special = {
+        every = {
             token["content"]: token["id"]
             for token in added
             if token["special"] or token["id"] in tokenizer.eos_ids
             if token["content"] not in reasoning_of(self._template).tags  # Data means these.
         }
-        self._spelling = any_of(special)
+        rendered = samples(tokenizer, date) if self._template else []
+        opening = _opening(tokenizer, rendered)
+        self._opening = np.array(opening, np.int32).tobytes()
+        self._any_special = any_of(every)
+        self._markup = {x for x, i in every.items() if i != self._eos and i not in opening}
+        special = _reserved(tokenizer, every, rendered, vocabulary or tokenizer.size)
+        self.reserved = [*special.values()]
+        self.spelling = any_of(special)
         self._flat_spelling = any_of(_flatten(text)[1:-1] for text in special)
         special.pop(document["model"].get("unk_token"), None)  # Any text may yield it.
         self._special, self._special_ids = any_of(special), [*special.values()]
-        bare, framed = (tokenizer.encode("a", add_special_tokens=x).tolist() for x in (False, True))
-        opening = framed[: framed.index(bare[0])] if bare else []
-        self._opening = np.array(opening, np.int32).tobytes()
-        self._markup = {x for x, i in special.items() if i != self._eos and i not in opening}
 
         # A tokenizer starts afresh at such a token, so the text may be cut before it. A history is
         # then the same pieces in each prompt, and a system prompt the same in each record.
@@ -126,14 +146,16 @@ class Encoder:
         return [done[index] for index in range(len(records))]
 
     def _record(self, record: Any) -> Steps[Encoded]:
-        is_block = isinstance(record, Text)
-        example, ignored = (record, []) if is_block else interpret(record, self._is_chat)
+        is_block, record = isinstance(record, Text), with_messages(record)
+        example, ignored = (record, []) if is_block else interpret(record, self.is_chat)
         encoded = Encoded(example, [], [], ignored, set())
         if isinstance(example, LeftOut):
             encoded.notes.append(f"left out: {example.reason}")
             return encoded
         if spells := self._flat_spelling.search(_require_text(example)):
             encoded.notes.append("with the spelling of a special token, which stays ordinary text")
+        if spells:
+            self._require_bare_answers(record, example)
         if isinstance(example, Text):
             self._require_no_markup(example.prompt or example.text)
             yield from self._text(example, encoded)
@@ -161,7 +183,8 @@ class Encoder:
         """
         chat, ids, taught = self._chat, b"", b""
         conversation = chat.adapted(conversation)
-        checked, count, is_past_row, is_unclosed = 0, 0, False, False
+        checked, count, is_past_row = 0, 0, False
+        is_unclosed = is_thoughtless = False
         for index in conversation.taught:
             is_question = conversation.messages[index - 1]["role"] == "user"
             if is_past_row and not is_question:  # Only a new question can shorten the history.
@@ -170,6 +193,7 @@ class Encoder:
                 raise InputError(f"it has more than the limit of {MOST_ANSWERS:,} answers in a row")
             texts, checked = chat.turn(conversation, index, checked), index + 1
             is_unclosed |= chat.reasoning.is_left_open(*texts)
+            is_thoughtless |= chat.reasoning.is_closed_at_once(*texts)
             prompt, answer = yield from self._apart(*texts)
             if not prompt.startswith(ids):
                 encoded.sequences.append(_tokens(ids, taught))
@@ -179,9 +203,13 @@ class Encoder:
             if (is_past_row := len(prompt) > self.most * WIDTH) and is_question:
                 break
         encoded.sequences.append(_tokens(ids, taught))
+        tag = chat.reasoning.tags[0]
         if is_unclosed:
-            tag = chat.reasoning.tags[0]
             encoded.notes.append(f"with an answer that never closes the {tag} of its prompt")
+        if is_thoughtless:
+            encoded.notes.append(
+                f"with no reasoning, which teaches the model to close {tag} at once"
+            )
         keys = {key: None for message in conversation.messages for key in message}
         known = ("role", "content", "tool_calls", "reasoning_content")
         encoded.ignored.extend(x for x in keys if x not in known and x not in self._template)
@@ -239,15 +267,36 @@ class Encoder:
         if not (text.lstrip().startswith(("<", "[")) or text.rstrip().endswith((">", "]"))):
             return
         header = self._template and self._chat.header
-        if (header and header in text) or len(self._markup & {*self._special.findall(text)}) > 1:
+        tags = self._markup & {*self._any_special.findall(text)}
+        if (header and header in text) or (len(tags) > 1 and self.spelling.search(text)):
             raise InputError(
                 "it has been through a chat template already, so its markup would be taught as "
                 'ordinary text. Give the conversation as "messages"'
             )
 
+    def _require_bare_answers(self, record: Any, example: Conversation | Text) -> None:
+        """In "messages" an answer may quote any markup, as long as it opens no turn."""
+        if isinstance(example, Text):
+            answers = [example.text] if example.prompt else []
+        else:
+            answers = [example.messages[index]["content"] for index in example.taught]
+        is_given_as_messages = isinstance(record, dict) and record.get("messages") is not None
+        for answer in filter(self.spelling.search, answers):
+            pieces = self.spelling.split(answer.strip())
+            if is_given_as_messages:
+                is_templated = not pieces[0] and self._chat.header in answer and self._chat.header
+            else:
+                self._require_no_markup(answer)
+                is_templated = not pieces[-1]
+            if is_templated:
+                raise InputError(
+                    f"its answer has {pieces[-2]}, as from a chat template, which would be taught "
+                    "as ordinary text. Remove it: what ends an answer is added anyway"
+                )
+
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._spelling.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+            return self.spelling.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
         if isinstance(value, dict):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         return list(map(self._escape, value)) if isinstance(value, list) else value
@@ -258,6 +307,33 @@ class Encoder:
         drop = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
         steps = list(filter(None, [drop, document.get("normalizer")]))
         return Tokenizer(document | {"normalizer": {"type": "Sequence", "normalizers": steps}})
+
+
+def _opening(tokenizer: Tokenizer, rendered: list[str]) -> list[int]:
+    """The tokens before plain text. Gemma 4's tokenizers leave theirs to the chat template."""
+    bare, framed = (tokenizer.encode("a", add_special_tokens=x).tolist() for x in (False, True))
+    if opening := framed[: framed.index(bare[0])] if bare else []:
+        return opening
+    token = tokenizer.named_tokens.get("bos_token")
+    index = tokenizer.id_of(token)
+    if token and index is not None and rendered and rendered[0].rfind(token) == 0:
+        return [index]  # In SmolLM2's template, it opens every turn and not the text.
+    return []
+
+
+def _reserved(
+    tokenizer: Tokenizer, special: dict[str, int], rendered: list[str], vocabulary: int
+) -> dict[str, int]:
+    """The template's own markup, and what opens, ends or pads a text. Data means any other."""
+    templates, roles = "".join(tokenizer.templates.values()), tokenizer.named_tokens
+    ids = {*tokenizer.eos_ids, *tokenizer.encode("", add_special_tokens=True).tolist()}
+    named = {x for role, x in roles.items() if role in FRAMING_ROLES or role in templates}
+    markup = templates + "".join(rendered)
+    return {
+        text: index
+        for text, index in special.items()
+        if index in ids or text in named or text in markup or index >= vocabulary
+    }
 
 
 def _require_text(example: Example) -> str:

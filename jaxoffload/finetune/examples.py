@@ -6,6 +6,7 @@ A key that changes that meaning is honoured or refused. Any other is reported as
 import json
 from typing import Any, NamedTuple, TypeAlias
 
+from jaxoffload.finetune import nested
 from jaxoffload.llm import InputError
 
 Message: TypeAlias = dict[str, Any]
@@ -42,6 +43,9 @@ KEYS = {"messages", "system", "system_prompt", "functions", "chat_template_kwarg
 KEYS |= {*PARTS, *SWITCHES, *VARIABLES} - {"context", "response"}
 KINDS_OF_PART = ("text", "image", "image_url", "input_audio")
 MOST_COLUMNS_NAMED = 30
+EMPTY_PROMPT = "an empty prompt"
+BESIDE_CONTENT = ("tool_calls", "reasoning_content")
+SPEAKERS = {*ROLES, *ALIASES, "function_call"}
 
 
 class Conversation(NamedTuple):
@@ -91,11 +95,58 @@ def interpret(record: Any, is_chat: bool) -> tuple[Example, list[str]]:
         )
     if switch := _switched_off(unread):
         example = LeftOut(f'"{switch}" is {_show(record[switch])}')
-    elif isinstance(example, Conversation) and not example.taught:
-        example = LeftOut("no turn of the assistant")
-    elif isinstance(example, Text) and not (example.text.strip() or example.prompt):
-        example = LeftOut("no text")
+    elif lack := _lack(example):
+        example = LeftOut(lack)
     return example, list(unread)
+
+
+def with_messages(record: Any) -> Any:
+    """Reads the messages that a record has as text, as tables keep them, in any kind of file."""
+    if not isinstance(record, dict):
+        return record
+    keys = record.keys() & {"messages", "conversations", "prompt", "completion", "text"}
+    keys |= record.keys() & {"chosen", "rejected"}
+    return record | {key: nested.messages(key, record[key], SPEAKERS) for key in sorted(keys)}
+
+
+def role_of(message: Any) -> str | None:
+    role = isinstance(message, dict) and (message.get("role") or message.get("from"))
+    name = str(role).strip().lower()
+    return ALIASES.get(name, name) if role else None
+
+
+def text_of(message: dict[str, Any]) -> str:
+    return str(message.get("content", message.get("value"))).strip()
+
+
+def alpaca_prompt(unread: dict[str, Any]) -> list[Message]:
+    """Its history, and then its instruction and input as one question."""
+    pairs = _decoded("history", unread.pop("history", ""), list)
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise InputError(f'"history" must be pairs of a question and an answer: {_show(pairs)}')
+    texts = [_string("history", text) for pair in pairs for text in pair]
+    parts = [_string(key, unread.pop(key, "")) for key in ("instruction", "input")]
+    texts.append("\n".join(filter(str.strip, parts)))
+    return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
+
+
+def _lack(example: Conversation | Text) -> str | None:
+    """A cell that nobody filled in would teach the model to stop at once, or to answer nothing."""
+    if isinstance(example, Text):
+        if not example.text.strip():
+            return "an empty answer" if example.prompt else "no text"
+        is_unasked = example.prompt is not None and not example.prompt.strip()
+        return EMPTY_PROMPT if is_unasked else None
+    if not example.taught:
+        return "no turn of the assistant"
+    for index in example.taught:
+        answer = example.messages[index]
+        if not (answer["content"].strip() or any(map(answer.get, BESIDE_CONTENT))):
+            return "an empty answer"
+    asked = example.messages[: example.taught[-1]]
+    if any(x["role"] == "user" and not x["content"].strip() for x in asked):
+        return EMPTY_PROMPT
+    return None
 
 
 def _example(unread: dict[str, Any], is_chat: bool, record: dict[str, Any]) -> Conversation | Text:
@@ -115,6 +166,8 @@ def _example(unread: dict[str, Any], is_chat: bool, record: dict[str, Any]) -> C
             for key in (*PARTS, "question", "answer"):
                 if key != "text" and unread.get(key):
                     raise _conflict(key, '"text"')
+            if isinstance(unread["text"], list):
+                raise InputError('"text" holds a list. For messages, pass --columns messages=text')
             return Text(_string("text", unread.pop("text")))
     if not {"prompt", "completion"} <= unread.keys():
         names = [json.dumps(x[:40]) + " (null)" * (x not in unread) for x in record]
@@ -124,6 +177,8 @@ def _example(unread: dict[str, Any], is_chat: bool, record: dict[str, Any]) -> C
             "--columns prompt=question completion=answer"
         )
     prompt, completion = unread.pop("prompt"), unread.pop("completion")
+    if isinstance(completion, list):
+        prompt, completion = _without_repeat(prompt, completion)
     if not (is_chat or isinstance(prompt, list) or isinstance(completion, list)):
         text = Text(_string("completion", completion), _string("prompt", prompt))
         _require_repeats(unread, [prompt, completion], [])
@@ -136,6 +191,22 @@ def _example(unread: dict[str, Any], is_chat: bool, record: dict[str, Any]) -> C
     return _conversation(prompt + completion, len(prompt), unread)
 
 
+def _without_repeat(prompt: Any, completion: list[Any]) -> tuple[Any, list[Any]]:
+    """A completion may be the whole conversation, as the chosen side of a pair often is."""
+    if isinstance(prompt, list):
+        is_repeated = completion[: len(prompt)] == prompt
+        return prompt, completion[len(prompt) :] if is_repeated else completion
+    roles = list(map(role_of, completion))
+    if "user" not in roles[: (*roles, "assistant").index("assistant")]:
+        return prompt, completion
+    if not any(_string("prompt", prompt).strip() in text_of(x) for x in completion if role_of(x)):
+        raise InputError(
+            '"completion" is a conversation that does not start with "prompt". If its text is the '
+            'answer itself, give the example as "messages"'
+        )
+    return [], completion
+
+
 def _sharegpt(unread: dict[str, Any]) -> Conversation:
     if tools := _objects("tools", unread.pop("tools", "")):  # This form lists bare functions.
         wrapped = lambda tool: {"type": "function", "function": tool}
@@ -144,15 +215,10 @@ def _sharegpt(unread: dict[str, Any]) -> Conversation:
 
 
 def _alpaca(unread: dict[str, Any]) -> Conversation:
-    pairs = _decoded("history", unread.pop("history", ""), list)
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise InputError(f'"history" must be pairs of a question and an answer: {_show(pairs)}')
-    texts = [_string("history", text) for pair in pairs for text in pair]
-    parts = [_string(key, unread.pop(key, "")) for key in ("instruction", "input")]
-    texts += ["\n".join(filter(str.strip, parts)), _string("output", unread.pop("output"))]
-    turns = [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
-    turns[-1]["reasoning_content"] = unread.pop("reasoning_content", None)
-    return _conversation(turns, 0, unread)
+    prompt = alpaca_prompt(unread)
+    answer: Message = {"role": "assistant", "content": _string("output", unread.pop("output"))}
+    answer["reasoning_content"] = unread.pop("reasoning_content", None)
+    return _conversation([*prompt, answer], 0, unread)
 
 
 def _conversation(given: list[Any], first_taught: int, unread: dict[str, Any]) -> Conversation:
@@ -261,7 +327,7 @@ def _switched_off(unread: dict[str, Any]) -> str | None:
 
 def _require_repeats(unread: dict[str, Any], texts: list[str], messages: list[Any]) -> None:
     """Many data sets keep, beside their messages, the columns that those were made from."""
-    texts = [text.strip() for text in texts if text.strip()]
+    texts = [text.strip() for text in texts]
     for key in filter(unread.get, PARTS):
         if isinstance(value := unread[key], str):
             is_repeat = any(value.strip() in text for text in texts)
@@ -289,10 +355,7 @@ def _present(given: dict[str, Any]) -> dict[str, Any]:
 
 def _decoded(key: str, value: Any, kind: type) -> Any:
     """Servers and tables keep nested values as JSON text."""
-    try:
-        found = json.loads(value) if value and isinstance(value, str) else value
-    except ValueError:
-        found = value
+    found = nested.parse(key, value) if isinstance(value, str) else value
     if not isinstance(found := kind() if found in ("", None) else found, kind):
         name = "a list" if kind is list else "an object"
         raise InputError(f'"{key}" must be {name} or its JSON text, but is {_show(value)}')

@@ -140,9 +140,9 @@ def checkpoint_bytes(job: Job, layout: Layout) -> int:
     return (4 + 2 * np.dtype(layout.state_dtype).itemsize) * estimate.parameters(job.model)
 
 
-def export_dtype(is_dpo: bool, compute_dtype: str | None) -> str | None:
-    """None for the model's own. bfloat16 would round away what DPO's small steps have learned."""
-    return "float32" if is_dpo and compute_dtype == "float32" else None
+def export_dtype(compute_dtype: str | None) -> str | None:
+    """None for the model's own, which would round away much of what a float32 run has learned."""
+    return "float32" if compute_dtype == "float32" else None
 
 
 def update_seconds(job: Job, layout: Layout, devices: int) -> float:

@@ -71,15 +71,24 @@ class Rows:
         return batch
 
 
-def split(
-    dataset: Dataset, length: int, share: float | None, seed: int, kind: type[Rows] = Rows
-) -> tuple[Rows, Rows]:
-    """The rows to train on, and those held out. The share rounds down, so some always train."""
+def hold_out(dataset: Dataset, share: float | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sequences to train on, and the rest. The share rounds down, so some always train."""
     count = int(dataset.groups[-1]) + 1
     held = min(int(count * HELD_OUT_SHARE), MOST_HELD_OUT) if share is None else int(count * share)
     ranks = np.argsort(np.random.default_rng(seed).permutation(count))[dataset.groups]
     order, cut = np.argsort(ranks, kind="stable"), np.count_nonzero(ranks < held)
-    return kind(dataset, order[cut:], length), kind(dataset, order[:cut], length)
+    return order[cut:], order[:cut]
+
+
+def is_seen(
+    evaluation: Dataset, held_out: np.ndarray, data: Dataset, trained: np.ndarray
+) -> np.ndarray:
+    """For each sequence that is held out, whether all of its example is trained on too."""
+    alike = trained[np.isin(data.lengths[trained], evaluation.lengths[held_out])]
+    known = set(map(data.fingerprint, alike))
+    is_new = np.array([evaluation.fingerprint(x) not in known for x in held_out], bool)
+    groups = evaluation.groups[held_out]
+    return ~np.isin(groups, groups[is_new])
 
 
 class Epochs:
@@ -109,6 +118,7 @@ class Split(NamedTuple):
     held_out: Rows
     epochs: Epochs
     steps: int
+    seen: int = 0  # The examples that are left out of validation, since they are trained on.
 
 
 def micro_batches(rows: Rows, chosen: np.ndarray, count: int, size: int) -> list[Batch]:

@@ -53,7 +53,7 @@ class Report(NamedTuple):
             "disk_read_bytes": plan.disk_read_bytes,
             "disk_written_bytes": plan.disk_written_bytes,
             "checkpoint_bytes": self.choice.checkpoint_bytes,
-            "total_disk_bytes": sum(need.size for need in disk.needs(self.job, self.choice)),
+            "total_disk_bytes": disk.peak(disk.needs(self.job, self.choice, updates=self.updates)),
             "offloaded_bytes": plan.activation_bytes,
             "parameters": plan.parameters,
             "gpu": plan.gpu.name,
@@ -72,7 +72,7 @@ class Report(NamedTuple):
             ("  activations and gradients", use.activations, "the rest"),
             ("  logits", use.logits, "counted"),
         ]
-        needs = disk.needs(self.job, self.choice)
+        needs = disk.needs(self.job, self.choice, updates=self.updates)
         wear = memory.wear_notice(self.choice.host.footprint)  # `disk.describe` says more.
         lines = [
             plan.table(parts),

@@ -2,10 +2,13 @@
 
 import datetime
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from jaxoffload.finetune import dataset, packing
+import numpy as np
+
+from jaxoffload.finetune import dataset, packing, preview
 from jaxoffload.finetune.dataset import Dataset
 from jaxoffload.finetune.dpo import PairRows
 from jaxoffload.finetune.encoder import Encoder
@@ -19,47 +22,75 @@ from jaxoffload.llm.errors import InputError
 from jaxoffload.llm.model import Model
 
 ROW_MULTIPLE = 64
+MOST_FILES_NAMED = 5
 
 
-def prepare(
-    settings: Settings,
-    revision: str | None = None,
-    date: datetime.date | None = None,
-    cache: Path | None = None,
-) -> tuple[Job, Dataset, Split]:
-    """Reads and packs the data. `date` is the one that a chat template prints."""
-    model, encoder = _encoder(settings, revision, date)
-    data, *evaluation = loaded = [dataset.load(x, encoder, cache) for x in _selections(settings)]
+class Origin(NamedTuple):
+    """What a run keeps from its first start.
+
+    Attributes:
+        revision: The model's commit on the hub.
+        date: The one that a chat template prints.
+        commits: Those of the data sets on the hub.
+        cache: The folder with its tokens.
+        validates_on_all: Whether it validates on examples that it trains on, as 0.2.0 did.
+    """
+
+    revision: str | None = None
+    date: datetime.date | None = None
+    commits: Mapping[str, str] = {}
+    cache: Path | None = None
+    validates_on_all: bool = False
+
+
+def prepare(settings: Settings, origin: Origin = Origin()) -> tuple[Job, Dataset, Split]:  # noqa: B008
+    """Reads and packs the data."""
+    model, encoder = _encoder(settings, origin)
+    loaded: list[Dataset] = []
+    for selection in _selections(settings):
+        commits = loaded[0].found.commits if loaded else {}  # Two splits come from one commit.
+        pinned = selection._replace(commits=commits | {**origin.commits})
+        loaded.append(dataset.load(pinned, encoder, origin.cache))
+    data, evaluation = loaded[0], loaded[-1]
     length = longest_row(model, settings)
     if settings.seq_len is None:
         longest = max(x.lengths.max() for x in loaded)
         length = min(math.ceil(longest / ROW_MULTIPLE) * ROW_MULTIPLE, length)
-    share = 0 if evaluation else settings.held_out
+
+    share = settings.held_out if evaluation is data else 0
+    trained, held_out = packing.hold_out(data, share, settings.seed)
+    if evaluation is not data:
+        held_out, _ = packing.hold_out(evaluation, 0, settings.seed)
+    seen = held_out[:0]
+    if not origin.validates_on_all:
+        is_seen = packing.is_seen(evaluation, held_out, data, trained)
+        seen, held_out = held_out[is_seen], held_out[~is_seen]
+    if evaluation is not data and not held_out.size:
+        flag = "--eval-data" if settings.eval_data else "--eval-split"
+        raise InputError(f"every example of {flag} is in --data too, so it would validate nothing")
+
     kind = PairRows if encoder.is_paired else packing.Rows
-    rows, held_out = packing.split(data, length, share, settings.seed, kind)
-    if evaluation:
-        held_out, _ = packing.split(evaluation[0], length, 0, settings.seed, kind)
+    rows = kind(data, trained, length)
     epochs = packing.Epochs(len(rows), settings.rows, settings.seed)
     steps = settings.steps or math.ceil(settings.epochs * epochs.steps)
-    return Job(model, settings, epochs.rows, length), data, Split(rows, held_out, epochs, steps)
+    repeats = np.unique(evaluation.groups[seen]).size
+    split = Split(rows, kind(evaluation, held_out, length), epochs, steps, repeats)
+    return Job(model, settings, epochs.rows, length), data, split
 
 
-def preview(settings: Settings) -> Iterator[str]:
-    """Reads only the examples that it yields."""
+def show(settings: Settings) -> Iterator[str]:
     assert settings.preview
-    _, encoder = _encoder(settings)
-    return dataset.preview(_selections(settings)[0], encoder, settings.preview)
+    _, encoder = _encoder(settings, Origin())
+    return preview.describe(_selections(settings), encoder, settings.preview)
 
 
-def _encoder(
-    settings: Settings, revision: str | None = None, date: datetime.date | None = None
-) -> tuple[Model, Encoder]:
-    model = loading.describe(settings.model, revision, attention=settings.attention)
-    tokenizer = loading.load_tokenizer(settings.model, revision)
+def _encoder(settings: Settings, origin: Origin) -> tuple[Model, Encoder]:
+    model = loading.describe(settings.model, origin.revision, attention=settings.attention)
+    tokenizer = loading.load_tokenizer(settings.model, origin.revision)
     most = min(longest_row(model, settings), model.config.context)
-    date = date or datetime.date.today()
+    date, vocabulary = origin.date or datetime.date.today(), model.config.vocabulary
     kind = PairEncoder if settings.objective == "dpo" else Encoder
-    return model, kind(tokenizer, settings.model, most, date, settings.chat_template)
+    return model, kind(tokenizer, settings.model, most, date, settings.chat_template, vocabulary)
 
 
 def _selections(settings: Settings) -> list[Selection]:
@@ -83,13 +114,25 @@ def longest_row(model: Model, settings: Settings) -> int:
 
 def describe(data: Dataset, split: Split) -> str:
     rows, evaluation = split.training, split.held_out.dataset
+    notes = [*data.notes, *data.found.notes]
+    used = {path.resolve() for path in evaluation.found.files}
+    if unused := [path.name for path in data.found.others if path.resolve() not in used]:
+        names = ", ".join(unused[:MOST_FILES_NAMED]) + ", ..." * (len(unused) > MOST_FILES_NAMED)
+        notes.append(f"not read, as named for another split: {dataset.printable(names)}")
     lines = [
         f"Data: {data.examples:,} examples, {int(data.lengths.sum()):,} tokens, "
         f"{int(data.taught.sum()):,} of them in the loss",
-        *(data.notes or ["none cut, none left out"]),
+        *(notes or ["none cut, none left out"]),
         f"{len(split.held_out.sequences):,} held out for validation",
-        *(f"  of --eval-data, {note}" for note in evaluation.notes if evaluation is not data),
-        f"{len(rows):,} rows of {'2 x ' * isinstance(rows, PairRows)}{rows.length:,} tokens, "
+    ]
+    if evaluation is not data:
+        lines += [f"  of --eval-data, {x}" for x in (*evaluation.notes, *evaluation.found.notes)]
+    if split.seen:
+        source = "--held-out" if evaluation is data else "--eval-data"
+        lines.append(f"  of {source}, {split.seen:,} left out: the training data has them too")
+    sides = "2 x " if isinstance(rows, PairRows) else ""
+    lines += [
+        f"{len(rows):,} rows of {sides}{rows.length:,} tokens, "
         f"{rows.tokens / len(rows) / rows.length:.0%} full",
         f"{split.steps:,} steps, which are {split.steps / split.epochs.steps:.3g} epochs",
     ]

@@ -17,7 +17,7 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _GAP = re.compile(r"[\s\ufeff,\[\]]+")
 _RECORD = re.compile(r"""[\s\ufeff]*\[?\s*+\{\s*["']""")
 _UNDECODED = re.compile("[\ud800-\udfff]")  # Bytes that do not decode become surrogates.
-_TOO_LONG = f"it is longer than the limit of {MOST_CHARACTERS:,} characters"
+TOO_LONG = f"it is longer than the limit of {MOST_CHARACTERS:,} characters"
 
 
 class Record(NamedTuple):
@@ -56,7 +56,7 @@ def lines(file: TextIO) -> Iterator[str]:
     """Yields each line, once it is known to be text of a bounded length."""
     for line, text in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
         if len(text) > MOST_CHARACTERS:
-            raise LineError(line, _TOO_LONG)
+            raise LineError(line, TOO_LONG)
         _require_no_nul(text, line)
         _require_decoded(text, line, file)
         yield text
@@ -86,7 +86,7 @@ def _blocks(file: TextIO, text: str) -> Iterator[tuple[int, Text]]:
         _require_decoded(text, line, file)
         lengths = list(map(len, text.split("\n")))
         if (longest := max(lengths)) > MOST_CHARACTERS:
-            raise LineError(line + lengths.index(longest), _TOO_LONG)
+            raise LineError(line + lengths.index(longest), TOO_LONG)
         following = _read_block(file)
         text = text.lstrip("\ufeff\n") if line == 1 else text
         yield line, Text(text if following else text.rstrip("\n"), None, line == 1, not following)
@@ -127,7 +127,7 @@ def _records(file: TextIO, text: str) -> Iterator[tuple[int, Any]]:
             except (RecursionError, ValueError) as error:
                 raise LineError(line, error) from None
             if end - start >= MOST_CHARACTERS:
-                raise LineError(line, _TOO_LONG)
+                raise LineError(line, TOO_LONG)
             _require_decoded(text[start:end], line, file)
             yield line, record
         start, line = end, line + text.count("\n", start, end)

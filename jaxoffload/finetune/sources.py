@@ -5,9 +5,11 @@ records wherever it lies: its own readers would make a number of `007`, and fill
 """
 
 import bz2
+import collections
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -26,12 +28,14 @@ from jaxoffload.finetune import records, tables
 from jaxoffload.finetune.examples import KEYS
 from jaxoffload.finetune.records import JSON_SUFFIXES, LineError, Record
 from jaxoffload.llm.errors import InputError, require_packages
+from jaxoffload.llm.source import require_contents
 
 ARROW_SUFFIXES, CSV_SUFFIXES = (".parquet", ".arrow"), (".csv", ".tsv")
 OF_RECORDS = (*JSON_SUFFIXES, *ARROW_SUFFIXES, *CSV_SUFFIXES)
 PROSE = (".txt", ".md")
 ARCHIVES = (".lz4", ".br", ".zip", ".7z", ".tar", ".tgz")
 DOCUMENTS = (".xlsx", ".xls", ".ods", ".pdf", ".docx")
+_SHARD = re.compile(r"(.*\D)([0-9]{1,9})-of-([0-9]{1,9})\D.*")
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(@.+)?")
 
 
@@ -54,22 +58,57 @@ class Selection(NamedTuple):
     split: str | None = None
     columns: Sequence[str] = ()
     is_evaluation: bool = False
+    commits: Mapping[str, str] = {}  # For data sets on the hub, as `Found` gave them before.
 
 
-def find(selection: Selection) -> list[Path]:
-    """The files, in order. Those on the hub are downloaded to its cache."""
+class Found(NamedTuple):
+    """The files of a selection.
+
+    Attributes:
+        others: Those in its folders that only their names put into another split.
+        commits: What each data set on the hub was at.
+        notes: For the report.
+    """
+
+    files: list[Path]
+    others: list[Path]
+    commits: dict[str, str]
+    notes: list[str]
+
+
+def find(selection: Selection) -> Found:
+    """In order. Files on the hub are downloaded to its cache."""
     sets = [x for x in selection.sources if x.is_dir() or _is_on_hub(x)]
     if not sets and (selection.split or (selection.subset and not selection.is_evaluation)):
         raise InputError(f"{selection.sources[0]} is a file, which has no subsets or splits")
-    return [y for x in selection.sources for y in (_files_of(x, selection) if x in sets else [x])]
+    named = [source for source in selection.sources if source not in sets]
+    found = Found([], [], {}, [f"without the shard {name}" for name in _missing_shards(named)])
+    for source in selection.sources:
+        if source not in sets:
+            found.files.append(source)
+        elif source.is_dir():
+            files, others = _in_folder(source, selection)
+            found.files.extend(files)
+            found.others.extend(others)
+        else:
+            files, found.commits[str(source)] = _on_hub(source, selection)
+            found.files.extend(files)
+    return found
 
 
 def read(
-    files: Sequence[Path], selection: Selection, bar: bool = False
+    files: Sequence[Path], selection: Selection, bar: bool = False, is_all: bool = True
 ) -> Generator[Record, None, None]:
-    """Yields every record with its columns renamed. `bar` shows the progress on a terminal."""
+    """Yields every record with its columns renamed.
+
+    Args:
+        bar: Shows the progress on a terminal.
+        is_all: Whether these are all the files, so that one of them must have each column.
+    """
     columns = _columns(selection.columns)
-    absent = set() if selection.is_evaluation else set(filter(None, columns.values()))
+    absent = (
+        set(filter(None, columns.values())) if is_all and not selection.is_evaluation else set()
+    )
     sizes = [path.stat().st_size if path.is_file() else 0 for path in files]
     looks = {"unit": "B", "unit_scale": True, "delay": 1, "leave": False}
     with tqdm(None, "Tokenizing", sum(sizes), disable=None if bar else True, **looks) as progress:
@@ -101,6 +140,7 @@ def _read(
     if kind in DOCUMENTS:
         raise InputError(f"{path} is a {kind} file; save it as CSV, JSON Lines or plain text")
     try:
+        require_contents(path)
         with path.open("rb") as raw:
             if kind in ARROW_SUFFIXES:
                 dropped = {key for key, column in columns.items() if not column}
@@ -153,13 +193,27 @@ def _is_on_hub(source: Path) -> bool:
     return bool(name and not is_file_name and not os.path.lexists(name[1]))
 
 
-def _files_of(source: Path, selection: Selection) -> list[Path]:
-    """Those of one split of a folder, or of a data set on the hub."""
+def _on_hub(source: Path, selection: Selection) -> tuple[list[Path], str]:
+    """The files of one split, and their commit."""
+    name, _, revision = str(source).partition("@")
+    revision = selection.commits.get(str(source), revision)
+    files, commit = [], revision
     with _asking_datasets(source) as datasets:
-        if not source.is_dir():
-            name, _, revision = str(source).partition("@")
-            urls = _split(_splits(datasets, name, selection.subset, revision or None), selection)
-            return list(map(_download, urls))
+        for url in _split(_splits(datasets, name, selection.subset, revision or None), selection):
+            # `datasets` has pinned each file to the commit that it found.
+            if not (found := re.fullmatch(r"hf://datasets/([^@]+)@([^/]+)/(.+)", url)):
+                raise ValueError(f"its card names a file outside it, {url}")
+            owner, at, file = found.groups()
+            path = huggingface_hub.hf_hub_download(owner, file, repo_type="dataset", revision=at)
+            files.append(Path(path))
+            commit = at if owner == name else commit
+    return files, commit
+
+
+def _in_folder(source: Path, selection: Selection) -> tuple[list[Path], list[Path]]:
+    """The files of one split, and those whose split was guessed to be another."""
+    guessed: list[str] = []
+    with _asking_datasets(source) as datasets:
         card = source / "README.md"
         has_subsets = card.is_file() and "configs" in (huggingface_hub.metadata_load(card) or {})
         if selection.subset and not (has_subsets or selection.is_evaluation):
@@ -167,6 +221,8 @@ def _files_of(source: Path, selection: Selection) -> list[Path]:
         if re.search(r"[*?\[]", str(folder := source.resolve())):
             raise ValueError("its path would be taken for a pattern. Name the files in it instead")
         if any((folder / x).exists() for x in ("dataset_dict.json", "state.json")):
+            for path in folder.rglob("*.arrow"):
+                require_contents(path)
             saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
             saved = saved if isinstance(saved, dict) else {"train": saved}
             splits = {key: [x["filename"] for x in part.cache_files] for key, part in saved.items()}
@@ -174,7 +230,24 @@ def _files_of(source: Path, selection: Selection) -> list[Path]:
             splits = _splits(datasets, str(folder), selection.subset if has_subsets else None)
             if not has_subsets:
                 _require_all(folder, splits, datasets.data_files.FILES_TO_IGNORE)
-        return list(map(Path, _split(splits, selection)))
+                guessed = [file for files in splits.values() for file in files]
+        files = list(map(Path, _split(splits, selection)))
+        for name in _missing_shards(files):
+            raise ValueError(f"the shard {name} is missing. To go without it, name the other files")
+    return files, sorted({*map(Path, guessed)} - {*files})
+
+
+def _missing_shards(files: Sequence[Path]) -> Iterator[str]:
+    """The first of each series like train-00000-of-00003. Some count from 1."""
+    series = collections.defaultdict(set)
+    for path in files:
+        if shard := _SHARD.fullmatch(path.name):
+            series[path.parent, shard[1], len(shard[2]), shard[3]].add(int(shard[2]))
+    for (_, stem, digits, total), numbers in series.items():
+        if len(numbers) < int(total):
+            first = 1 if int(total) in numbers else 0
+            missing = next(n for n in itertools.count(first) if n not in numbers)
+            yield f"{stem}{missing:0{digits}}-of-{total}"
 
 
 def _splits(
@@ -208,14 +281,6 @@ def _require_all(folder: Path, splits: Mapping[str, list[str]], ignored: list[st
                 f"{name} would be skipped, as it is in no split or of another format than the "
                 "rest. Name the files in place of their folder"
             )
-
-
-def _download(url: str) -> Path:
-    """`datasets` has pinned each file to the commit that it found."""
-    if not (found := re.fullmatch(r"hf://datasets/([^@]+)@([^/]+)/(.+)", url)):
-        raise ValueError(f"its card names a file outside it, {url}")
-    name, commit, file = found.groups()
-    return Path(huggingface_hub.hf_hub_download(name, file, repo_type="dataset", revision=commit))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The rows of a table, as the records that JSON would give: CSV and TSV, Parquet and Arrow."""
 
+import collections
 import contextlib
 import csv
 import itertools
@@ -16,6 +17,7 @@ from jaxoffload.llm.errors import require_packages
 MOST_TITLE_LINES = 10  # Above the header.
 ROWS = 256  # Of Parquet or Arrow, that become Python's values together.
 PAIRS = (("prompt", "completion"), ("instruction", "output"), ("chosen", "rejected"))
+_DOUBLED_QUOTE = re.compile(r'[^\t]""|""[^\t\n]')
 _MEDIA = re.compile(r'"_type": "(Image|Audio|Video|Pdf|Nifti)"')
 
 
@@ -29,18 +31,26 @@ def read_csv(file: TextIO, suffix: str, known: set[str]) -> Iterator[tuple[int, 
     skipped, delimiter = _find_header(head, "\t,;|" if suffix == ".tsv" else ",;\t|", known)
     # A space that starts a cell is text, unless the header too is typed with them.
     is_spaced = head[skipped].count(f"{delimiter} ") == head[skipped].count(delimiter) > 0
-    rest = itertools.chain(head[skipped:], lines)
+    rest = _RowLines(itertools.chain(head[skipped:], lines))
     rows = csv.reader(rest, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     line = skipped + 1
     try:
         names = [_name(cell, known) for cell in next(rows)]
-        if twice := [name for name in names if name and names.count(name) > 1]:
+        counts = collections.Counter(names)
+        if twice := [name for name, count in counts.items() if name and count > 1]:
             raise LineError(line, f'two columns are named "{twice[0][:40]}"')
         line = skipped + rows.line_num + 1
+        rest.take()
         for row in rows:
+            if len(taken := rest.take()) > 1 and delimiter == "\t" and _are_rows(taken, len(names)):
+                raise LineError(
+                    line,
+                    f"a quote joins {len(taken)} lines that each look like a row. If it is part of "
+                    "the text, save the table with quoting, or as JSON Lines",
+                )
             is_header = all(x == _name(y, known) for x, y in zip(names, row, strict=False))
             if any(map(str.strip, row)) and not is_header:  # Files that were joined repeat it.
-                if len(row) < len(names) - names.count("") or any(row[len(names) :]):
+                if len(row) < len(names) - counts[""] or any(row[len(names) :]):
                     raise LineError(
                         line,
                         f"it has {len(row)} cells, but the header has {len(names)}. A cell with "
@@ -51,6 +61,34 @@ def read_csv(file: TextIO, suffix: str, known: set[str]) -> Iterator[tuple[int, 
     except csv.Error as error:
         fault = f"{error}. A cell that starts with a quote must end with one, and double any other"
         raise LineError(line, fault) from None
+
+
+class _RowLines:
+    """Keeps the lines that the reader has taken for its current row, and limits them."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines, self._size = lines, 0
+        self._taken: list[str] = []
+
+    def __iter__(self) -> Iterator[str]:
+        for line in self._lines:
+            self._taken.append(line)
+            self._size += len(line)
+            if self._size > records.MOST_CHARACTERS:
+                raise csv.Error(records.TOO_LONG)
+            yield line
+
+    def take(self) -> list[str]:
+        taken, self._taken, self._size = self._taken, [], 0
+        return taken
+
+
+def _are_rows(lines: list[str], columns: int) -> bool:
+    """Many TSV files have no quoting at all. Code in a cell may start its lines with a tab."""
+    filled = [line for line in lines if line.strip()]
+    if any(_DOUBLED_QUOTE.search(line) for line in filled):  # Its writer does quote.
+        return False
+    return columns > 1 and all(x.count("\t") == columns - 1 and x[0] != "\t" for x in filled)
 
 
 def _name(cell: str, known: set[str]) -> str:
@@ -79,14 +117,9 @@ def typed(row: dict[str, str]) -> dict[str, Any]:
     for pair in PAIRS:
         if row.keys() >= {*pair} and record.keys() & pair:
             record |= {key: row[key] for key in pair}
-    for key, cell in record.items():
+    for key in record.keys() & {*SWITCHES, "enable_thinking"}:
         with contextlib.suppress(ValueError, RecursionError):
-            if key in (*SWITCHES, "enable_thinking"):
-                record[key] = json.loads(cell.lower())
-            elif key in ("prompt", "completion", "chosen", "rejected") and cell.startswith("[{"):
-                turns = json.loads(cell)
-                if all(isinstance(x, dict) and x.keys() >= {"role", "content"} for x in turns):
-                    record[key] = turns
+            record[key] = json.loads(record[key].lower())
     return record
 
 

@@ -14,6 +14,7 @@ from jaxoffload.llm import InputError
 Log: TypeAlias = Callable[[int, Record], object]
 
 EVENTS = "tensorboard"  # A folder in --output.
+FAILED, STOPPED = 1, 255  # As W&B takes them.
 PATIENCE_SECONDS = 60  # For W&B's login, and for its uploads at the end.
 
 
@@ -25,43 +26,59 @@ def require_installed(names: Sequence[str]) -> None:
             raise InputError(f'--report-to {name} needs: pip install "jaxoffload[{name}]"')
 
 
-@contextlib.contextmanager
-def reporting(names: Sequence[str], output: Output) -> Iterator[Callable[[Record], None]]:
-    """Goes on from `output.records`. A tracker that fails is dropped, with a warning."""
-    logs: dict[str, Log] = {}
+class Tracking:
+    """The trackers of one start of a run. One that fails is dropped, with a warning.
+
+    Attributes:
+        status: How the run has ended, as an exit status.
+    """
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.logs: dict[str, Log] = {}
+
+    def report(self, record: Record) -> None:
+        values = {key: x for key, x in record.items() if x is not None and key != "step"}
+        initial = {x: values.pop(x) for x in list(values) if x.startswith("initial_")}
+        for name, log in list(self.logs.items()):
+            with self.guarded(name):
+                if initial:
+                    log(0, {key.removeprefix("initial_"): x for key, x in initial.items()})
+                log(record["step"], values)
 
     @contextlib.contextmanager
-    def guarded(name: str) -> Iterator[None]:
+    def guarded(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            logs.pop(name, None)
+            self.logs.pop(name, None)
             print(
                 f"Warning: {name} has failed ({error}). The run goes on without it, and {METRICS} "
                 "has all the metrics.",
                 file=sys.stderr,
             )
 
-    def close(name: str, tracker: contextlib.AbstractContextManager[Log]) -> None:
-        with guarded(name):
-            tracker.__exit__(None, None, None)
 
-    def report(record: Record) -> None:
-        values = {key: x for key, x in record.items() if x is not None and key != "step"}
-        initial = {x: values.pop(x) for x in list(values) if x.startswith("initial_")}
-        for name, log in list(logs.items()):
-            with guarded(name):
-                if initial:
-                    log(0, {key.removeprefix("initial_"): x for key, x in initial.items()})
-                log(record["step"], values)
+@contextlib.contextmanager
+def reporting(names: Sequence[str], output: Output) -> Iterator[Tracking]:
+    """Goes on from `output.records`."""
+    tracking = Tracking()
+
+    def close(name: str, tracker: contextlib.AbstractContextManager[Log]) -> None:
+        with tracking.guarded(name):
+            tracker.__exit__(None, None, None)
 
     with contextlib.ExitStack() as stack:
         for name in dict.fromkeys(names):
-            with guarded(name):
-                tracker = {"tensorboard": _tensorboard, "wandb": _wandb}[name](output)
-                logs[name] = tracker.__enter__()
+            with tracking.guarded(name):
+                tracker = _wandb(output, tracking) if name == "wandb" else _tensorboard(output)
+                tracking.logs[name] = tracker.__enter__()
                 stack.callback(close, name, tracker)
-        yield report
+        try:
+            yield tracking
+        except BaseException as error:
+            tracking.status = STOPPED if isinstance(error, KeyboardInterrupt) else FAILED
+            raise
 
 
 @contextlib.contextmanager
@@ -87,7 +104,7 @@ def _tensorboard(output: Output) -> Iterator[Log]:
 
 
 @contextlib.contextmanager
-def _wandb(output: Output) -> Iterator[Log]:
+def _wandb(output: Output, tracking: Tracking) -> Iterator[Log]:
     """Sends the metrics and the recipe. By default, W&B adds the console, git and paths."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
@@ -112,5 +129,8 @@ def _wandb(output: Output) -> Iterator[Log]:
         config={flag[2:].replace("-", "_"): x for flag, x in output.run["recipe"].items()},
         settings=settings,
     )
-    yield lambda step, values: run.log(values, step=step, commit=True)
-    run.finish()
+    # W&B drops a step below its own count, as those are that a killed run makes again. So the
+    # curves have our step for their axis.
+    run.define_metric("*", step_metric="step")
+    yield lambda step, values: run.log(values | {"step": step}, max(step, run.step), commit=True)
+    run.finish(exit_code=tracking.status)

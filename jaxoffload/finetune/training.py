@@ -18,9 +18,10 @@ from tqdm import tqdm
 from jaxoffload import _machine
 from jaxoffload._types import PyTree
 from jaxoffload.checkpoint import directory
+from jaxoffload.checkpoint.reader import CheckpointError
 from jaxoffload.finetune import disk, dpo, recipe, trackers
 from jaxoffload.finetune.layouts import Job, Layout
-from jaxoffload.finetune.output import METRICS, Output, Record
+from jaxoffload.finetune.output import METRICS, PLOT, Output, Record
 from jaxoffload.finetune.packing import Batch, Rows, Split, micro_batches
 from jaxoffload.model.sharding import DATA_AXIS
 from jaxoffload.trainer import Trainer
@@ -88,7 +89,9 @@ class Loop:
         self._split, self._output = split, output
         self._schedule = recipe.schedule(job.settings, split.steps)
         self._pairs = [x for x in split[:2] if isinstance(x, dpo.PairRows)]
-        extra: Record = trainer.restore(output.checkpoints) if output.saved() else {"step": 0}
+        self._has_evaluated = False  # The first time, that takes a compilation.
+        self._signals: list[int] = []
+        extra = self._restore()
         self.step = extra["step"]
         if "reference" in extra:
             for rows, reference in zip(self._pairs, extra["reference"], strict=True):
@@ -97,6 +100,16 @@ class Loop:
             self._measure_reference()
         self._updates = self.step - trainer.skipped_updates  # A skip holds the schedule too.
         output.rewind(self.step)
+
+    def _restore(self) -> Record:
+        """From the newest checkpoint that is whole."""
+        for saved in reversed(self._output.saved()):
+            try:
+                return self._trainer.restore(saved.path)
+            except CheckpointError as error:
+                self._output.note_damage(saved.path, error)
+        self._output.require_whole_checkpoint()
+        return {"step": 0}
 
     def _measure_reference(self) -> None:
         """One pass of the model as it came, over the rows that the run will see."""
@@ -117,64 +130,107 @@ class Loop:
         Raises:
             DivergedError: The loss has stayed bad, or the model ends far worse than it began.
         """
+        with trackers.reporting(self._job.settings.report_to, self._output) as tracking:
+            # What may take a compilation comes first, while a stop would lose nothing.
+            before = {} if self.step else self._validate("initial_val_")
+            if self.step:
+                self._catch_up(tracking)
+            with _noting_signals(self._signals):
+                self._train(before, tracking)
+                self._save()
+                # After a signal there is no time for a compilation.
+                can_judge = self._has_evaluated or not self._signals
+                harm = self._judge() if can_judge else None
+                self._plot()
+            if self.step < self._split.steps or self._owes_validation() or not can_judge:
+                tracking.status = trackers.STOPPED
+                return self._signals[0]
+            if harm:
+                raise DivergedError(f"training has diverged: {harm}")
+        return None
+
+    def _catch_up(self, tracking: trackers.Tracking) -> None:
+        """With what a signal or a kill left undone after the checkpoint."""
+        self._judge()
+        if self._owes_validation():
+            self._output.amend(self._validate("val_"))
+            tracking.report(self._output.records[-1])
+
+    def _train(self, before: Record, tracking: trackers.Tracking) -> None:
+        """Up to the last step or a signal. `before` goes into the first record."""
         steps, minutes = self._split.steps, disk.save_minutes(self._job, self._layout)
-        bar = _bar(total=steps, initial=self.step, unit="step")
-        reporting = trackers.reporting(self._job.settings.report_to, self._output)
-        with reporting as report, bar, _noting_signals() as received:
-            saved = time.monotonic()
-            while self.step < steps and not received:
-                record = self._step()
-                report(self._output.records[-1])
+        saved = time.monotonic()
+        with _bar(total=steps, initial=self.step, unit="step") as bar:
+            while self.step < steps and not self._signals:
+                record = self._step() | (before if self.step == 1 else {})
+                self._record(record)
+                tracking.report(self._output.records[-1])
                 speed = f"{record['tokens_per_second']:,.0f} tokens/s"
                 bar.set_postfix_str(f"loss {record['loss']:.4f}, {speed}", refresh=False)
                 bar.update()
                 if (streak := self._bad_streak()) >= PATIENCE:
-                    self._output.plot(self._job.settings.model)
+                    self._plot()
                     raise DivergedError(
                         f"training has diverged by step {self.step}, as "
                         f"{self._output.folder / METRICS} shows"
                     )
                 is_due = time.monotonic() - saved >= 60 * minutes
-                if is_due and not streak and self.step < steps and not received:
+                if is_due and not streak and self.step < steps and not self._signals:
                     self._save()
+                    self._judge()
+                    self._plot()
                     saved = time.monotonic()
-            harm = self._save()
-        if self.step < steps:
-            return received[0]
-        if harm:
-            raise DivergedError(f"training has diverged: {harm}")
-        return None
 
     def _step(self) -> Record:
         split, layout = self._split, self._layout
-        before = self._validate("initial_val_") if self.step == 0 else {}
         began, chosen = time.perf_counter(), split.epochs.rows_of(self.step)
         batches = micro_batches(split.training, chosen, layout.accumulate, layout.rows)
-        record = {"step": self.step + 1} | update(self._trainer, batches) | before
+        record = {"step": self.step + 1} | update(self._trainer, batches)
         record["tokens_per_second"] = record["tokens"] / (time.perf_counter() - began)
         record["learning_rate"] = float(self._schedule(self._updates))
         self.step += 1
         self._updates += math.isfinite(record["grad_norm"])
         record["epoch"] = self.step / split.epochs.steps
-        every = self._job.settings.eval_every or math.ceil(split.steps / EVALUATIONS)
-        if self.step % every == 0 or self.step == split.steps:
-            record |= self._validate("val_")
-        self._output.add(record)
         return record
 
+    def _record(self, record: Record) -> None:
+        """With a validation, if one is due. Its failure does not cost the updates so far."""
+        try:
+            validation = self._validate("val_") if self._is_validation_due() else {}
+        except Exception:
+            self._output.add(record)
+            self._save()
+            raise
+        self._output.add(record | validation)
+
+    def _is_validation_due(self) -> bool:
+        steps = self._split.steps
+        every = self._job.settings.eval_every or math.ceil(steps / EVALUATIONS)
+        return bool(len(self._split.held_out)) and (self.step % every == 0 or self.step == steps)
+
+    def _owes_validation(self) -> bool:
+        last = self._output.records[-1] if self._output.records else {}
+        return (
+            self._is_validation_due() and last.get("step") == self.step and "val_loss" not in last
+        )
+
     def _validate(self, prefix: str) -> Record:
+        """Gives up at a signal."""
         rows = self._split.held_out
-        found = self._evaluate(rows, np.arange(len(rows))) if len(rows) else {}
+        found = self._evaluate(rows, np.arange(len(rows)), until=self._signals)
         return {prefix + key: x for key, x in found.items()}
 
-    def _evaluate(self, rows: Rows, chosen: np.ndarray) -> Record:
+    def _evaluate(self, rows: Rows, chosen: np.ndarray, until: Sequence[int] = ()) -> Record:
         size, results, weights = self._layout.rows, [], []
         for first in range(0, len(chosen), size):
+            if until:
+                return {}
             batch = rows.batch(chosen[first : first + size], size)
             result = jax.device_get(self._trainer.evaluate(self._job.loss, batch))
+            self._has_evaluated = True
             results.append(result if self._job.is_dpo else (result, None))
             weights.append(_weight(batch))
-        return _means(results, weights)
+        return _means(results, weights) if results else {}
 
     def _first_update(self) -> Record | None:
         """The first that was not skipped. Its loss is that of the model as it came."""
@@ -208,21 +264,35 @@ class Loop:
             return None
         return f"the {key} of its first batch has risen from {before:.4f} to {now:.4f}"
 
-    def _save(self) -> str | None:
+    def _save(self) -> None:
+        older = self._output.saved()
+        if self.step == (older[-1].step if older else 0):
+            return
+        extra = self._output.extra(self.step, self._layout)
+        if self._pairs:
+            extra["reference"] = [rows.reference for rows in self._pairs]
+        self._trainer.save(self._output.checkpoints, keep=len(older) + 1, extra=extra)
+        for path in self._output.damaged:
+            directory.remove(path)
+
+    def _judge(self) -> str | None:
         """Drops a checkpoint only for enough newer ones that are no worse. Returns `_harm()`."""
-        reason, older = self._harm(), self._output.saved()
-        harm = 1 + bool(self._bad_streak()) if reason else 0
-        if not older or older[-1].step < self.step:
-            extra = {"step": self.step, "harm": harm, "layout": self._layout._asdict()}
-            extra |= {"reference": [x.reference for x in self._pairs]} if self._pairs else {}
-            self._trainer.save(self._output.checkpoints, keep=len(older) + 1, extra=extra)
-            harms = [saved.harm for saved in older] + [harm]
-            for index, saved in enumerate(older, 1):
-                successors = sum(x <= saved.harm for x in harms[index:])
-                if successors >= self._job.settings.keep_checkpoints:
-                    directory.remove(saved.path)
-        self._output.plot(self._job.settings.model)
+        reason = self._harm()
+        if not (saved := self._output.saved()):
+            return reason
+        self._output.note_harm(saved[-1].step, 1 + bool(self._bad_streak()) if reason else 0)
+        harms = [checkpoint.harm or 0 for checkpoint in self._output.saved()]
+        for index, checkpoint in enumerate(saved):
+            successors = sum(harm <= harms[index] for harm in harms[index + 1 :])
+            if successors >= self._job.settings.keep_checkpoints:
+                directory.remove(checkpoint.path)
         return reason
+
+    def _plot(self) -> None:
+        try:
+            self._output.plot(self._job.settings.model)
+        except Exception as error:  # Matplotlib has its own files, fonts and settings.
+            print(f"Warning: cannot draw {PLOT}: {error}", file=sys.stderr)
 
 
 def _bar(items: Sequence[Any] | None = None, **options: Any) -> tqdm:
@@ -231,9 +301,8 @@ def _bar(items: Sequence[Any] | None = None, **options: Any) -> tqdm:
 
 
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """The first Ctrl-C or SIGTERM is only noted. A second Ctrl-C interrupts as usual."""
-    received: list[int] = []
+def _noting_signals(received: list[int]) -> Iterator[None]:
+    """Ctrl-C, SIGTERM and SIGHUP are only noted. A second Ctrl-C interrupts as usual."""
 
     def note(number: int, _: object) -> None:
         # Launchers pass on to their child what the terminal has sent it already.
@@ -241,15 +310,16 @@ def _noting_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
         times.append(time.monotonic())
-        with contextlib.suppress(OSError, RuntimeError):
-            print("\nStopping with a checkpoint, after this step.", file=sys.stderr)
+        print("\nStopping with a checkpoint, after this step.", file=sys.stderr)
 
     times: list[float] = []
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    before = {number: signal.signal(number, note) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As `nohup` sets it.
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, note) for number in numbers if is_main}
     try:
-        yield received
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
