@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -17,6 +18,7 @@ from checkpoints import flip
 from command import metrics, run, terminated_after, weights
 from jaxoffload.finetune import training
 from jaxoffload.finetune.output import Output
+from jaxoffload.llm import exporting
 from support import assert_same_bits, child_environment
 
 STOPPED = 128 + signal.SIGTERM
@@ -133,7 +135,7 @@ def test_a_cut_file_of_a_finished_run_is_made_again(finished, finish, monkeypatc
 
 
 def test_a_finished_run_that_lost_its_model_and_its_end_trains_that_again(finished, finish):
-    DAMAGE["cut state"](checkpoints(finished)[-1])
+    cut(checkpoints(finished)[-1] / "params.rank-0.safetensors")
     (finished / "model.safetensors").unlink()
     assert "Resuming after step 3" in finish(finished)
 
@@ -179,6 +181,23 @@ def test_a_run_may_save_only_at_its_end(flags, finish, tmp_path, monkeypatch, or
     assert "--save-minutes inf" in run("finetune", **flags, output=tmp_path / "out").err
     finish(tmp_path / "out", save_minutes="inf")
     assert len(checkpoints(tmp_path / "out")) == 1
+
+
+def test_the_state_has_left_its_disk_when_the_export_begins(flags, tmp_path, monkeypatch):
+    """The check of the disk counts on that."""
+    start, export, trainers = training.start, exporting.export, []
+
+    def watched(*arguments):
+        trainers.append(weakref.ref(trainer := start(*arguments)))
+        return trainer
+
+    def checked(*arguments, **options):
+        assert [reference() for reference in trainers] == [None]
+        export(*arguments, **options)
+
+    monkeypatch.setattr(training, "start", watched)
+    monkeypatch.setattr(exporting, "export", checked)
+    assert run("finetune", **flags, output=tmp_path).status == 0
 
 
 def test_a_file_system_without_locks_or_allocation_serves(finish, tmp_path, monkeypatch):

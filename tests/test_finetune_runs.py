@@ -159,8 +159,8 @@ def test_a_token_with_an_embedding_of_zeros_starts_from_the_others(base, tmp_pat
     """Base models leave the template's tokens so. Each norm then multiplies the gradient."""
     sizes = {"num_hidden_layers": 24, "hidden_size": 16, "rms_norm_eps": 1e-5}
     model, tokenizer = llm.describe(llm_models.LLAMA | sizes), chat_models.tokenizer("qwen2")
-    scale = lambda x: np.array(x) * (12 if x.std() else 1)
-    params = jax.tree.map(scale, model.random_params())
+    scale = lambda x: x * (12 if x.std() else 1)
+    params = jax.tree.map(scale, jax.tree.map(np.array, model.random_params()))
     embedding_of(params)[[tokenizer.id_of("<|start|>"), tokenizer.id_of("[INST]")]] = 0
     llm.export(tmp_path / "model", model, params, tokenizer)
     result = run("finetune", **base | {"model": tmp_path / "model"}, steps=2, output=tmp_path / "o")

@@ -216,7 +216,11 @@ def test_messages_give_the_same_tokens_in_every_container(tmp_path_factory, form
             patch.delitem(sys.modules, "torch")
             patch.setattr(datasets.config, "TORCH_AVAILABLE", False)
             write(folder / name, rows)
-        assert dataset.load(Selection([folder / name]), ours).digest() == expected, name
+        if form == "history" and "dtype=object" in (folder / name).read_text(errors="replace"):
+            with pytest.raises(InputError, match="flattened by to_csv"):
+                dataset.load(Selection([folder / name]), ours)
+        else:
+            assert dataset.load(Selection([folder / name]), ours).digest() == expected, name
 
 
 def test_a_stray_quote_does_not_swallow_rows_of_a_tsv(tmp_path):
