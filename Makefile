@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find cpp -type f)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-card lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_gpt_flax.py $(ARGS)
@@ -12,12 +12,15 @@ demo: $(VENV)/.examples
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
 
+test-card: $(VENV)/.test $(VENV)/.plan
+	$(BIN)/python -m simulator -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
+
 lint: $(VENV)/.test
 	$(BIN)/pip install -q "pip>=25.1" && $(BIN)/pip install -q --group lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $$(find cpp benchmarks -name '*.cc' -o -name '*.h')
+	$(BIN)/clang-format --dry-run --Werror $$(find cpp benchmarks simulator -name '*.cc' -o -name '*.h')
 
 bench: $(VENV)/.deepspeed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.speed $(ARGS)
@@ -25,7 +28,7 @@ bench: $(VENV)/.deepspeed
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(NATIVE) | $(BIN)/pip
+$(VENV)/.examples $(VENV)/.test $(VENV)/.plan $(VENV)/.bench: $(VENV)/.%: $(NATIVE) | $(BIN)/pip
 	@echo "Installing packages and compiling the C++ kernel. That takes a few minutes, once."
 	$(BIN)/pip install -e ".[$*]" $(PINS)
 	touch $@

@@ -8,6 +8,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+import simulator
 from jaxoffload import _native, kernel
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -22,12 +23,15 @@ flags = [
     "--xla_allow_excess_precision=false",
     "--xla_gpu_enable_triton_gemm=false",
 ]
-if not Path("/dev/nvidiactl").exists():  # Most of the time is LLVM's, for programs that hardly run.
+if not (Path("/dev/nvidiactl").exists() or simulator.is_present()):
+    # Most of the time is LLVM's, for programs that hardly run.
     flags += ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
     flags.append("--xla_cpu_parallel_codegen_split_count=1")
     if jax.__version_info__ < (0, 11):  # The old emitters take half the time. CI runs both kinds.
         flags.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+# Workers inherit the variable, so the flags that were given are kept apart. They win.
+GIVEN_FLAGS = os.environ.setdefault("JAXOFFLOAD_TEST_XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
+os.environ["XLA_FLAGS"] = " ".join([*flags, GIVEN_FLAGS]).strip()
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -59,7 +63,25 @@ def compiler_flags(request, monkeypatch):
     """The flags above change a step's memory, so the GPU compiler runs with users' defaults."""
     if request.node.get_closest_marker("compiler"):
         jax.devices()  # This process reads them once, here at the latest.
-        monkeypatch.delenv("XLA_FLAGS")
+        monkeypatch.setenv("XLA_FLAGS", GIVEN_FLAGS)
+
+
+@pytest.fixture(autouse=True)
+def card(request):
+    """Skips a test that needs other devices. On the simulated card, no test may break a rule."""
+    marked = request.node.get_closest_marker
+    if marked("simulated") and not simulator.is_present():
+        pytest.skip("it needs the simulated card: make test-card")
+    if (mark := marked("devices")) and jax.device_count() < mark.args[0]:
+        pytest.skip(f"it needs {mark.args[0]} devices")
+    if (mark := marked("cpu_backend")) and jax.default_backend() != "cpu":
+        pytest.skip(mark.args[0])
+    if not simulator.is_present():
+        yield
+        return
+    with simulator.counting("refusals") as counted:
+        yield
+    assert counted["refusals"] == 0, "the driver refused a call"
 
 
 @pytest.fixture(params=["plain", "pinned"])

@@ -33,8 +33,9 @@ def run_code(code, *arguments, **options):
 
 
 def child_environment(**environment):
-    folders = [str(ROOT / "tests"), str(ROOT / "examples"), os.environ.get("PYTHONPATH")]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders)), **environment}
+    folders = [ROOT / "tests", ROOT / "examples", ROOT, os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(map(str, filter(None, folders)))
+    return {**os.environ, "PYTHONPATH": path, **environment}
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from benchmarks.gpu import __main__ as check
+from benchmarks.gpu import any_size, llama
 from jaxoffload import llm
 from jaxoffload.finetune.choice import Chooser
 from jaxoffload.finetune.layouts import Job
@@ -15,10 +17,6 @@ from jaxoffload.finetune.settings import parse
 from jaxoffload.planner import gpus
 from llm_models import LLAMA3_8B
 from support import ROOT, run_code
-
-sys.path.append(str(ROOT))
-from benchmarks.gpu import __main__ as check
-from benchmarks.gpu import any_size, llama
 
 GIB = 1 << 30
 PART = """
