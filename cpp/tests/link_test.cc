@@ -1,4 +1,4 @@
-// The real link on a simulated device, bit for bit against the kernel on whole arrays.
+// The real link on the simulated card, bit for bit against the kernel on whole arrays.
 #include "direct/link.h"
 
 #include <fcntl.h>
@@ -12,12 +12,13 @@
 #include <thread>
 
 #include "kernel/thread_pool.h"
+#include "tests/card.h"
 #include "tests/check.h"
-#include "tests/simulated_device.h"
 
 namespace jaxoffload::testing {
 namespace {
 
+using card::ErrorOf;
 using namespace direct;
 using Floats = std::vector<float>;
 
@@ -26,7 +27,7 @@ struct Setup {
   int terms = 1;
   bool accumulates = false;
   int64_t ring_bytes = 1024;
-  bool is_xla_lazy = false, is_link_lazy = false;
+  bool is_xla_late = false, is_link_late = false;
   int gpu = 0;
   size_t pin_bytes = SIZE_MAX;
   unsigned pinned = 0b111;     // Which blocks of every three.
@@ -34,20 +35,12 @@ struct Setup {
   bool offloads = false;       // Whether forward sends an activation for each layer.
 };
 
-template <typename Action>
-std::string ErrorOf(Action action) try {
-  action();
-  return "";
-} catch (const std::exception& error) {
-  return error.what();
-}
-
 // Plays XLA's part for one stack. Every call names the same buffer, which is reused at once.
 class Trainer {
  public:
   explicit Trainer(Setup setup)
       : setup_(setup),
-        device_(device::Driver(), setup.gpu, setup.pin_bytes),
+        device_(cuda::LoadDriver(), setup.gpu, setup.pin_bytes),
         weights_(setup.layers * layer_size()),
         sum_(weights_.size()),
         want_(weights_.size()),
@@ -55,7 +48,7 @@ class Trainer {
         ring_(setup.ring_bytes),
         disk_bytes_(setup.in_ram < size() ? DiskBufferBytes(setup.ring_bytes) : 0),
         disk_buffers_(std::make_unique_for_overwrite<char[]>(disk_bytes_ + kBlock)),
-        buffer_(device::Allocate(4 * layer_size())) {
+        buffer_(card::Allocate(4 * layer_size())) {
     Pin(weights_.data(), 4 * size());
     Pin(sum_.data(), 4 * size());
     Pin(activations_.data(), 4 * size());
@@ -64,9 +57,9 @@ class Trainer {
                             disk_bytes_);
     Pin(buffers.data(), buffers.size());
     CHECK(ftruncate(file(), 2 * stored_bytes()) == 0);
-    device::MakeNewStreamsLazy(setup.is_xla_lazy);
-    stream_ = device::NewStream(setup.gpu);
-    device::MakeNewStreamsLazy(setup.is_link_lazy);
+    card::settings().late_streams = setup.is_xla_late;
+    stream_ = card::NewStream(setup.gpu);
+    card::settings().late_streams = setup.is_link_late;
     link_.emplace(device_, setup.ring_bytes, ring_, buffers);
     WriteWeights(0, 0, size());
   }
@@ -103,11 +96,11 @@ class Trainer {
   }
 
   void Call(size_t count = SIZE_MAX, bool are_weights_zero = false) {
-    float* const values = reinterpret_cast<float*>(device::Backing(buffer_));
+    float* const values = reinterpret_cast<float*>(card::Backing(buffer_));
     for (size_t i = 0; i < std::min(count, transfers_.size()); ++i) {
       const auto [site, leaf, term, region] = transfers_[i];
       const auto for_each = [=, this, version = version_](auto body) {
-        device::Enqueue(stream_, [=, count = layer_size()] {
+        card::Enqueue(stream_, [=, count = layer_size()] {
           for (int64_t j = 0; j < count; ++j) {
             const int64_t index = region.first + j / region.width * region.pitch + j % region.width;
             body(values[j], version, index);
@@ -134,7 +127,7 @@ class Trainer {
     }
   }
 
-  // A lazy stream shows that `Finish` does not count on XLA to have waited.
+  // A late stream shows that `Finish` does not count on XLA to have waited.
   void Finish(bool overwrite) {
     const std::vector<double> norms = link_->Finish();
     Settle();
@@ -146,7 +139,7 @@ class Trainer {
     CHECK(ReadSum(0, size()) == want_ && norms == std::vector{SquaredNorm({&whole, 1})});
   }
 
-  void Settle() { device::Synchronize(stream_); }
+  void Settle() { card::Synchronize(stream_); }
 
   void Step(bool overwrite = true) {
     Begin(overwrite);
@@ -238,24 +231,24 @@ void TestEveryShapeAtEveryPace() {
                        .width = width,
                        .terms = 1 + has(1),
                        .accumulates = has(2),
-                       .is_xla_lazy = has(3),
-                       .is_link_lazy = has(4),
+                       .is_xla_late = has(3),
+                       .is_link_late = has(4),
                        .in_ram = has(5) ? 0 : INT64_MAX,
                        .offloads = width != 23});
       trainer.Step();
       trainer.Step(/*overwrite=*/!has(2));
       trainer.StepBehindAnUpdate();
-      CHECK(device::IsIdle() && !device::HasCurrentContext());
+      CHECK(card::IsIdle() && !card::HasContext());
     }
   }
-  CHECK(device::Resources() == 0);
+  CHECK(card::HasAllBack());
 }
 
-// Borders fall within rows, between them and within elements. With lazy streams, a blocking copy
+// Borders fall within rows, between them and within elements. With late streams, a blocking copy
 // that needed a later call would hang.
 void TestMemoryPinnedInBlocksInPartOrNotAtAll() {
   for (const unsigned pinned : {0b111, 0b011, 0b000}) {
-    device::AllowPageableCopies(pinned != 0b111);
+    card::settings().allows_pageable = pinned != 0b111;
     for (int variant = 0; variant < 32; ++variant) {
       const auto has = [&](int bit) { return (variant >> bit & 1) != 0; };
       context = "variant " + std::to_string(variant) + ", pinned " + std::to_string(pinned);
@@ -263,8 +256,8 @@ void TestMemoryPinnedInBlocksInPartOrNotAtAll() {
                        .width = has(0) ? 7 : 150,
                        .terms = 1 + has(1),
                        .accumulates = has(2),
-                       .is_xla_lazy = has(3),
-                       .is_link_lazy = has(3),
+                       .is_xla_late = has(3),
+                       .is_link_late = has(3),
                        .pin_bytes = has(4) ? 50u : 320u,
                        .pinned = pinned,
                        .in_ram = pinned || has(1) ? INT64_MAX : 0,
@@ -273,14 +266,14 @@ void TestMemoryPinnedInBlocksInPartOrNotAtAll() {
       trainer.StepBehindAnUpdate();
     }
   }
-  device::AllowPageableCopies(false);
-  CHECK(device::Resources() == 0);
+  card::settings().allows_pageable = false;
+  CHECK(card::HasAllBack());
 }
 
 void TestMorePiecesThanEventsAndMoreChunksThanThreads() {
   context = "many pieces";
-  Trainer({.layers = 600, .ring_bytes = 1 << 20, .is_xla_lazy = true, .is_link_lazy = true}).Step();
-  Trainer({.layers = 600, .ring_bytes = 1 << 20, .is_link_lazy = true, .offloads = true}).Step();
+  Trainer({.layers = 600, .ring_bytes = 1 << 20, .is_xla_late = true, .is_link_late = true}).Step();
+  Trainer({.layers = 600, .ring_bytes = 1 << 20, .is_link_late = true, .offloads = true}).Step();
   context = "many chunks";
   LimitThreads(3, /*exact=*/true);
   Trainer({.rows = 2, .layers = 2, .width = 140001, .accumulates = true, .ring_bytes = 8 << 20})
@@ -295,8 +288,8 @@ void TestABorderBetweenRamAndTheDisk() {
                      .width = variant & 1 ? 5003 : 150001,
                      .accumulates = variant >= 2,
                      .ring_bytes = 4 << 20,
-                     .is_xla_lazy = true,
-                     .is_link_lazy = true,
+                     .is_xla_late = true,
+                     .is_link_late = true,
                      .in_ram = kChunkElements});
     trainer.Step();
     trainer.Step(/*overwrite=*/variant < 2);
@@ -308,7 +301,7 @@ void TestADiskThatFailsIsAnErrorAndNoHang() {
   for (const auto& [flags, message] :
        {std::pair{O_WRONLY, "cannot read"}, {O_RDONLY, "cannot write"}}) {
     context = message;
-    Trainer trainer({.layers = 20, .is_xla_lazy = true, .is_link_lazy = true, .in_ram = 0});
+    Trainer trainer({.layers = 20, .is_xla_late = true, .is_link_late = true, .in_ram = 0});
     const std::string path = "/proc/self/fd/" + std::to_string(trainer.file());
     const int working = dup(trainer.file()), broken = open(path.c_str(), flags);
     dup2(broken, trainer.file());
@@ -324,24 +317,24 @@ void TestADiskThatFailsIsAnErrorAndNoHang() {
 
 void TestTheNextLayersAreRequestedWithTheFirst() {
   context = "prefetching";
-  Trainer trainer({.layers = 9, .width = 64, .is_xla_lazy = true, .is_link_lazy = true});
+  Trainer trainer({.layers = 9, .width = 64, .is_xla_late = true, .is_link_late = true});
   trainer.Begin(true);
-  device::TakeCopyLog();
+  card::TakeCopyLog();
   trainer.Call(1);
-  CHECK(device::TakeCopyLog() == "uuuuu");  // The ring holds four, and one has left it.
+  CHECK(card::TakeCopyLog() == "uuuuu");  // The ring holds four, and one has left it.
   CHECK(ErrorOf([&] { trainer.link().Finish(); }) == "the program ended early");
-  CHECK(device::IsIdle());
+  CHECK(card::IsIdle());
   trainer.Settle();
 }
 
 void TestARunCutShortAnywhereLeavesTheLinkFit(int64_t in_ram) {
-  Trainer trainer({.is_xla_lazy = true, .is_link_lazy = true, .in_ram = in_ram});
+  Trainer trainer({.is_xla_late = true, .is_link_late = true, .in_ram = in_ram});
   for (size_t calls = 0; calls < 9; ++calls) {
     context = "cut after " + std::to_string(calls) + " calls";
     trainer.Begin(true);
     trainer.Call(calls);
     CHECK(ErrorOf([&] { trainer.link().Finish(); }) == "the program ended early");
-    CHECK(device::IsIdle() && trainer.link().has_written() == (calls > 4));
+    CHECK(card::IsIdle() && trainer.link().has_written() == (calls > 4));
     CHECK(ErrorOf([&] { trainer.Call(1); }) == "no run has begun");
     trainer.Step();
   }
@@ -374,21 +367,21 @@ void TestEveryCallFailingInTurn(int64_t in_ram) {
     std::jthread([&] {  // A context that fails to pop stays on its thread.
       Trainer trainer({.layers = 2,
                        .width = 70,
-                       .is_xla_lazy = true,
-                       .is_link_lazy = true,
+                       .is_xla_late = true,
+                       .is_link_late = true,
                        .in_ram = in_ram,
                        .offloads = true});
       trainer.Begin(true);
-      device::FailAfter(calls);
+      card::FailAfter(calls);
       const std::string in_call = ErrorOf([&] { trainer.Call(); });
       const std::string at_end = ErrorOf([&] { trainer.Finish(true); });  // Right, or an error.
-      if (device::FailAfter(-1)) {
+      if (card::FailAfter(-1)) {
         CHECK(at_end.empty() && calls > 50);
         calls = -1;
       }
       CHECK(in_call.empty() || at_end == in_call);
       trainer.Settle();
-      CHECK(device::IsIdle());
+      CHECK(card::IsIdle());
       trainer.Step();
     })
         .join();
@@ -398,12 +391,12 @@ void TestEveryCallFailingInTurn(int64_t in_ram) {
 
 void TestALinkThatCannotBeMadeGivesAllBack() {
   context = "failed construction";
-  const cuda::Device gpu(device::Driver(), 0, SIZE_MAX);
+  const cuda::Device gpu(cuda::LoadDriver(), 0, SIZE_MAX);
   std::vector<char> ring(1024);
   for (const int calls : {1, 2, 100, 517, 600, 1036}) {
-    device::FailAfter(calls);
+    card::FailAfter(calls);
     CHECK(ErrorOf([&] { Link(gpu, 1024, ring); }).starts_with("cu"));
-    CHECK(device::Resources() == 0);
+    CHECK(card::HasAllBack());
   }
 }
 
@@ -412,7 +405,7 @@ void TestThousandsOfStepsOnTwoGpusAndOneCore() {
   cpu_set_t one{};
   CPU_SET(sched_getcpu(), &one);
   sched_setaffinity(0, sizeof one, &one);
-  Setup setup{.layers = 2, .width = 64, .is_xla_lazy = true, .is_link_lazy = true};
+  Setup setup{.layers = 2, .width = 64, .is_xla_late = true, .is_link_late = true};
   Trainer first(setup), second((setup.gpu = 1, setup));
   const auto train = [](Trainer& trainer) {
     for (int step = 0; step < 1000; ++step) trainer.StepBehindAnUpdate();
@@ -425,6 +418,7 @@ void TestThousandsOfStepsOnTwoGpusAndOneCore() {
 
 int main() {
   using namespace jaxoffload::testing;
+  card::SetUp();
   TestEveryShapeAtEveryPace();
   TestMemoryPinnedInBlocksInPartOrNotAtAll();
   TestMorePiecesThanEventsAndMoreChunksThanThreads();
@@ -438,4 +432,5 @@ int main() {
   }
   TestALinkThatCannotBeMadeGivesAllBack();
   TestThousandsOfStepsOnTwoGpusAndOneCore();
+  CHECK(!card::HasRefused());
 }

@@ -1,4 +1,4 @@
-// The real pipeline on a simulated device, bit for bit against the kernel on host memory.
+// The real pipeline on the simulated card, bit for bit against the kernel on host memory.
 #include "cuda/pipeline.h"
 
 #include <deque>
@@ -6,11 +6,13 @@
 #include <thread>
 
 #include "tests/buffer.h"
+#include "tests/card.h"
 #include "tests/check.h"
-#include "tests/simulated_device.h"
 
 namespace jaxoffload::testing {
 namespace {
+
+using card::ErrorOf;
 
 constexpr int64_t kTile = 128;
 
@@ -26,8 +28,7 @@ class Case {
       expected.Randomize(i, i == 3 ? 0.1f : -1, 1);
       inputs_.push_back(expected.Bits());
       const Array host = host_.emplace_back(size, dtype);
-      arrays_.push_back(
-          {placement >> i & 1 ? device::Allocate(expected.bytes()) : host.data, dtype});
+      arrays_.push_back({placement >> i & 1 ? card::Allocate(expected.bytes()) : host.data, dtype});
     }
     const Leaf leaf = LeafOf({expected_.begin(), expected_.end()});
     Update(AdamStep(), {&leaf, 1});
@@ -35,17 +36,16 @@ class Case {
 
   // As under XLA, the operands are not yet there when the handler is called.
   void Run(cuda::Pipeline& pipeline, cuda::Stream stream) const {
-    device::Enqueue(stream, [this] {
+    card::Enqueue(stream, [this] {
       for (int i = 0; i < 4; ++i)
-        inputs_[i].copy(device::Backing(arrays_[i].data), inputs_[i].size());
+        inputs_[i].copy(card::Backing(arrays_[i].data), inputs_[i].size());
     });
     pipeline.Update(stream, AdamStep(), LeafOf(arrays_));
   }
 
   void Check() const {
     for (int i = 0; i < 4; ++i) {
-      CHECK(std::string(device::Backing(arrays_[i].data), inputs_[i].size()) ==
-            expected_[i].Bits());
+      CHECK(std::string(card::Backing(arrays_[i].data), inputs_[i].size()) == expected_[i].Bits());
     }
   }
 
@@ -60,21 +60,13 @@ class Case {
   std::vector<Array> arrays_;
 };
 
-template <typename Action>
-std::string ErrorOf(Action action) try {
-  action();
-  return "";
-} catch (const std::runtime_error& error) {
-  return error.what();
-}
-
 void TestEveryPlacement(cuda::Pipeline& pipeline, cuda::Stream stream) {
   for (int placement = 0; placement <= kAllOnDevice; ++placement) {
     for (const int64_t size : {0, 1, 9, 127, 128, 129, 513, 2001}) {
       context = "placement " + std::to_string(placement) + ", size " + std::to_string(size);
       const Case test(size, placement, size % 3 ? DType::kFloat32 : DType::kBFloat16);
       test.Run(pipeline, stream);
-      CHECK(device::IsIdle() && !device::HasCurrentContext());
+      CHECK(card::IsIdle() && !card::HasContext());
       test.Check();
     }
   }
@@ -83,18 +75,18 @@ void TestEveryPlacement(cuda::Pipeline& pipeline, cuda::Stream stream) {
 void TestTheNextTileIsRequestedBeforeThisOneIsComputed(cuda::Pipeline& pipeline,
                                                        cuda::Stream stream) {
   context = "order of copies";
-  device::TakeCopyLog();
+  card::TakeCopyLog();
   Case(5 * kTile, kAsXlaPlacesThem).Run(pipeline, stream);
-  CHECK(device::TakeCopyLog() == "ddudududuu");
+  CHECK(card::TakeCopyLog() == "ddudududuu");
 }
 
 void TestReadingCoefficients(cuda::Pipeline& pipeline, cuda::Stream stream) {
   context = "reading";
   std::vector<float> want(3 * kTile + 1), host(want.size());
   for (size_t i = 0; i < want.size(); ++i) want[i] = static_cast<float>(i);
-  for (void* source : {device::Allocate(4 * want.size()), static_cast<void*>(host.data())}) {
-    device::Enqueue(stream,
-                    [&] { std::memcpy(device::Backing(source), want.data(), 4 * want.size()); });
+  for (void* source : {card::Allocate(4 * want.size()), static_cast<void*>(host.data())}) {
+    card::Enqueue(stream,
+                  [&] { std::memcpy(card::Backing(source), want.data(), 4 * want.size()); });
     CHECK(pipeline.Read(stream, static_cast<float*>(source), std::ssize(want)) == want);
   }
 }
@@ -103,7 +95,7 @@ void TestTwoGpusWithTwoCallersEach(cuda::Pipeline& pipeline) {
   context = "concurrent callers";
   std::vector<std::jthread> callers;
   for (int i = 0; i < 4; ++i) {
-    callers.emplace_back([&, stream = device::NewStream(i % 2)] {
+    callers.emplace_back([&, stream = card::NewStream(i % 2)] {
       for (int round = 0; round < 5; ++round) {
         const Case test(1000 + round, kAllOnDevice);
         test.Run(pipeline, stream);
@@ -116,17 +108,17 @@ void TestTwoGpusWithTwoCallersEach(cuda::Pipeline& pipeline) {
 void TestEveryCallFailingInTurn(cuda::Stream stream) {
   for (int calls = 0;; ++calls) {
     context = "failure after " + std::to_string(calls) + " calls";
-    cuda::Pipeline pipeline(device::Driver(), kTile);
+    cuda::Pipeline pipeline(cuda::LoadDriver(), kTile);
     const Case test(4 * kTile, kAsXlaPlacesThem);
-    device::FailAfter(calls);
+    card::FailAfter(calls);
     const std::string error = ErrorOf([&] { test.Run(pipeline, stream); });
-    if (device::FailAfter(-1)) {
+    if (card::FailAfter(-1)) {
       CHECK(error.empty() && calls > 30);
       return;
     }
     CHECK(error.starts_with("cu") && error.ends_with("CUDA_ERROR_LAUNCH_FAILED (719)"));
-    CHECK(device::IsIdle());
-    CHECK(!device::HasCurrentContext() || error.starts_with("cuCtxPopCurrent"));
+    CHECK(card::IsIdle());
+    CHECK(!card::HasContext() || error.starts_with("cuCtxPopCurrent"));
     test.Run(pipeline, stream);
     test.Check();
   }
@@ -144,12 +136,14 @@ void TestAMissingDriverIsNamed() {
 
 int main() {
   using namespace jaxoffload::testing;
-  jaxoffload::cuda::Pipeline pipeline(device::Driver(), kTile);
-  const jaxoffload::cuda::Stream stream = device::NewStream(0);
+  card::SetUp();
+  jaxoffload::cuda::Pipeline pipeline(jaxoffload::cuda::LoadDriver(), kTile);
+  const jaxoffload::cuda::Stream stream = card::NewStream(0);
   TestEveryPlacement(pipeline, stream);
   TestTheNextTileIsRequestedBeforeThisOneIsComputed(pipeline, stream);
   TestReadingCoefficients(pipeline, stream);
   TestTwoGpusWithTwoCallersEach(pipeline);
   TestEveryCallFailingInTurn(stream);
   TestAMissingDriverIsNamed();
+  CHECK(!card::HasRefused());
 }

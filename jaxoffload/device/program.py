@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +101,8 @@ class Program:
 
         # A flag or a shape may decide what the function reads.
         leaves, tree = jax.tree.flatten(args)
-        signature = tree, *(x if isinstance(x, jax.ShapeDtypeStruct) else type(x) for x in leaves)
+        types = [x if isinstance(x, jax.ShapeDtypeStruct) else type(x) for x in leaves]
+        signature: Any = tree, *types
         known = self._found.setdefault(_key(fn), {})
         if signature not in known:
             known[signature] = frozen.find_constants(self.model, trace, dtype)

@@ -327,7 +327,7 @@ class Pipeline:
     def _catch_up(self) -> None:
         """As `settle`, but for a job that the device may overtake."""
         self._launcher.join()
-        is_over = self._worker.is_idle or self._damage
+        is_over = self._worker.is_idle or not self.is_whole
         if self.cluster.size > 1:  # Another may not have seen a failure yet, and need this device.
             is_over = self._worker.is_idle and not self._worker.has_failed
         if is_over or not self._is_delayed:

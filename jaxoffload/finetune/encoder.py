@@ -284,7 +284,8 @@ class Encoder:
         for answer in filter(self.spelling.search, answers):
             pieces = self.spelling.split(answer.strip())
             if is_given_as_messages:
-                is_templated = not pieces[0] and self._chat.header in answer and self._chat.header
+                header = self._chat.header
+                is_templated = not pieces[0] and bool(header) and header in answer
             else:
                 self._require_no_markup(answer)
                 is_templated = not pieces[-1]

@@ -83,7 +83,7 @@ def interpret(record: Any, is_chat: bool) -> tuple[Example, list[str]]:
     if not isinstance(record, dict):
         raise InputError(f"expected an object with {FORMS}, but found {_show(record)}")
     unread = _supported(record)  # Each key is popped as it is read.
-    example: Example = _example(unread, is_chat, record)
+    example = _example(unread, is_chat, record)
     if isinstance(example, Text):
         for key in ("system", "system_prompt", "functions", "chat_template_kwargs", *VARIABLES):
             if unread.get(key):
@@ -94,9 +94,9 @@ def interpret(record: Any, is_chat: bool) -> tuple[Example, list[str]]:
             "--columns label="
         )
     if switch := _switched_off(unread):
-        example = LeftOut(f'"{switch}" is {_show(record[switch])}')
-    elif lack := _lack(example):
-        example = LeftOut(lack)
+        return LeftOut(f'"{switch}" is {_show(record[switch])}'), list(unread)
+    if lack := _lack(example):
+        return LeftOut(lack), list(unread)
     return example, list(unread)
 
 

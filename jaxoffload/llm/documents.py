@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def as_json(document: Document) -> bytes:
 
 def _config(model: Model, dtype: np.dtype) -> Document:
     config = _without_paths(model.document) | dict.fromkeys(DTYPE_KEYS, dtype.name) | SIGNATURE
-    text = config.get("text_config") or {}
+    text: Any = config.get("text_config") or {}
     text |= {key: dtype.name for key in DTYPE_KEYS if key in text}
     return config
 
