@@ -16,8 +16,8 @@ import transformers
 
 from jaxoffload import __main__
 from jaxoffload.finetune import preparing, recipe
-from jaxoffload.finetune.output import METRICS
-from jaxoffload.finetune.packing import Batch
+from jaxoffload.finetune.data.packing import Batch
+from jaxoffload.finetune.run.output import METRICS
 from jaxoffload.finetune.settings import Settings, parse
 
 
@@ -50,7 +50,7 @@ def unpacked(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def pytorch_losses(settings: Settings) -> Iterator[float]:
-    _, _, split = preparing.prepare(settings)
+    split = preparing.prepare(settings).split
     model = transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
     groups = [
         {"params": [x for x in model.parameters() if (x.ndim > 1) == decays], "weight_decay": decay}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import timing
-from jaxoffload.llm import attention, blockwise
+from jaxoffload.llm.network import attention, blockwise
 
 
 def both_passes(attend: Callable[..., jax.Array]) -> Callable[..., object]:

@@ -34,7 +34,7 @@ import jaxoffload
 from benchmarks import timing
 from benchmarks.memory import resident
 from jaxoffload import llm
-from jaxoffload._machine import format_bytes, parse_bytes
+from jaxoffload._host import format_bytes, parse_bytes
 from jaxoffload.checkpoint.files import as_bytes
 from jaxoffload.llm import lazy
 

@@ -34,11 +34,11 @@ def write(path: Path, text: str, count: int) -> None:
 
 
 def ours(model: str, path: Path) -> Callable[[], int]:
-    from jaxoffload.finetune import dataset, encoder, sources
-    from jaxoffload.llm import loading
+    from jaxoffload.finetune.data import dataset, finding, tokenizing
+    from jaxoffload.llm.hub import loading
 
-    tokens = encoder.Encoder(loading.load_tokenizer(model), model, 2048, datetime.date.today())
-    return lambda: dataset.load(sources.Selection([path]), tokens, path.parent).ids.size
+    tokens = tokenizing.Encoder(loading.load_tokenizer(model), model, 2048, datetime.date.today())
+    return lambda: dataset.load(finding.Selection([path]), tokens, path.parent).ids.size
 
 
 def theirs(model: str, path: Path) -> Callable[[], int]:
@@ -47,7 +47,7 @@ def theirs(model: str, path: Path) -> Callable[[], int]:
     import tokenizers
     import transformers
 
-    from jaxoffload.llm import loading
+    from jaxoffload.llm.hub import loading
 
     datasets.disable_progress_bars()
     same = loading.load_tokenizer(model)  # AutoTokenizer would drop a step of SmolLM2's.

@@ -11,7 +11,7 @@ import optax
 
 import gpt
 import jaxoffload
-from jaxoffload.planner import compiler
+from jaxoffload.fit import compiler
 
 ROWS, GIB = 4, 2**30
 CASES: dict[str, tuple[str, dict[str, Any]]] = {

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpt import PRESETS
-from jaxoffload.planner.gpus import GPUS
+from jaxoffload.fit.gpus import GPUS
 
 
 class Parser(argparse.ArgumentParser):

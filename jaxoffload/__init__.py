@@ -12,9 +12,9 @@ from jaxoffload._cluster import PeerError
 from jaxoffload.checkpoint.params import read_params
 from jaxoffload.checkpoint.reader import CheckpointError
 from jaxoffload.engine.results import StepResult
-from jaxoffload.model.options import Delay
-from jaxoffload.planner.planning import plan
-from jaxoffload.planner.report import Plan
+from jaxoffload.fit.planning import plan
+from jaxoffload.fit.report import Plan
+from jaxoffload.spec.options import Delay
 from jaxoffload.trainer import Trainer
 from jaxoffload.transform.aliases import (
     cpu_adagrad,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxoffload import doctor
+from jaxoffload._errors import InputError
 from jaxoffload.checkpoint.reader import CheckpointError
 from jaxoffload.finetune import settings
 
@@ -37,7 +38,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0 if doctor.examine(flags["state_dir"]) else 1
     try:
         from jaxoffload.finetune import commands
-        from jaxoffload.llm import InputError
     except ImportError as error:
         print(f'{PROGRAM} {command} needs the "llm" extra: {error}', file=sys.stderr)
         return 1

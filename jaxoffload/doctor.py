@@ -14,11 +14,11 @@ import jax
 import numpy as np
 import optax
 
-from jaxoffload import _machine, kernel
-from jaxoffload._machine import format_bytes
+from jaxoffload import _host, kernel
+from jaxoffload._host import format_bytes
 from jaxoffload.engine import assembly, direct_check, pool
 from jaxoffload.ffi import lowering
-from jaxoffload.planner import compiler
+from jaxoffload.fit import compiler
 from jaxoffload.state.block_file import BlockFile, aligned_bytes
 from jaxoffload.trainer import Trainer
 from jaxoffload.transform.aliases import cpu_adam
@@ -43,7 +43,7 @@ def examine(state_dir: Path | None = None) -> bool:
         "Route of plan": lambda: compiler.missing() or "the XLA:GPU compiler",
         "Self-test, cpu_adam": lambda: _matches_optax(_drop_in_step()),
         "Self-test, pinned": lambda: _matches_optax(_trainer("pinned").params),
-        "Self-test, direct": _direct_self_test,
+        "Self-test, direct": lambda: _direct_self_test(state_dir),
         "Self-test, callback": lambda: _matches_optax(_trainer("callback").params),
         "state_dtype=int8": lambda: _matches_optax(_trainer("pinned", state_dtype="int8").params),
         "state_dir": lambda: _disk(state_dir) if state_dir else "name one with --state-dir",
@@ -68,7 +68,7 @@ def _devices() -> str:
 
 
 def _host_memory() -> str:
-    available, limit = _machine.memory_limit()
+    available, limit = _host.memory_limit()
     return (
         f"{format_bytes(available)} free, by {limit}; "
         f"JAX pins up to {format_bytes(pool.limit())} for each GPU ({pool.SETTING})"
@@ -102,7 +102,7 @@ def _disk(directory: Path) -> str:
     free = shutil.disk_usage(directory).free
     file.reserve(0, blocks.size)
     written, read = (_rate(blocks.size, partial(io, blocks, 0)) for io in (file.write, file.read))
-    kind = _machine.file_system(directory)
+    kind = _host.file_system(directory)
     return f"passed; {format_bytes(free)} free on {kind}; reads {read}, writes {written}"
 
 
@@ -156,9 +156,9 @@ def _trainer(transfer: str, **options: Any) -> Trainer:
     return trainer
 
 
-def _direct_self_test() -> str:
+def _direct_self_test(state_dir: Path | None) -> str:
     # A Trainer would only warn, and take another route.
-    direct_check.self_test(default_device(), assembly.build)
+    direct_check.self_test(default_device(), assembly.build, state_dir)
     return _matches_optax(_trainer("direct", stream_params=True).params)
 
 

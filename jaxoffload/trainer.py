@@ -19,7 +19,7 @@ from jaxoffload.checkpoint.saving import Checkpointer
 from jaxoffload.engine import assembly
 from jaxoffload.engine.optimizers import FusedOptimizer
 from jaxoffload.engine.results import StepResult
-from jaxoffload.model.options import Delay, Options, require_count, require_weight
+from jaxoffload.spec.options import Delay, Options, require_count, require_weight
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -96,7 +96,7 @@ class Trainer:
         opt_state: An Optax state to continue from.
         transfer: "pinned" leaves the copies to JAX. "direct" makes its own, which takes less host
             memory and, with `stream_params`, hides the update behind the next forward pass: see
-            docs/direct.md. The slower "callback" needs no pinned memory.
+            docs/direct.md. The slower "callback" keeps nothing in pinned memory.
         stream_params: Keeps the weights on the host too, and fetches each layer as it is needed.
         state_dtype: bfloat16 halves the moments. int8 packs both into two bytes and, with bfloat16
             compute, the master weights into one more than the device's. None follows the optimizer.
@@ -214,7 +214,7 @@ class Trainer:
 
     @property
     def transfer(self) -> str:
-        """The route in use. If one fails, "direct" becomes "pinned", and that "callback"."""
+        """The route in use. "pinned" and "direct" stand in for each other, and then "callback"."""
         return self._pipeline.program.route.name
 
     @_guarded

@@ -3,14 +3,16 @@
 import contextlib
 import io
 import json
+import os
 import signal
 from collections import namedtuple
+from unittest import mock
 
 import jax
 import numpy as np
 
 from jaxoffload import __main__, llm
-from jaxoffload.finetune.output import Output
+from jaxoffload.finetune.run.output import Output
 
 Result = namedtuple("Result", "status out err")
 
@@ -19,7 +21,12 @@ def run(command, *arguments, **flags):
     """A flag that is None is left out."""
     given = [f"--{name.replace('_', '-')}={x}" for name, x in flags.items() if x is not None]
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    # A run sets XLA's limits, which the next would take for the user's.
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.dict(os.environ),
+    ):
         try:
             status = __main__.main([command, *given, *arguments])
         except SystemExit as stop:

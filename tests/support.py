@@ -40,9 +40,9 @@ def child_environment(**environment):
 
 @contextlib.contextmanager
 def quick_compiles():
-    """For a test that compiles a whole model and hardly runs it."""
+    """For a test that compiles a whole model and hardly runs it. A GPU gets what users get."""
     before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)  # Code generation only.
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     try:
         yield
     finally:

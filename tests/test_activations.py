@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxoffload
-from jaxoffload import Delay, _machine
+from jaxoffload import Delay, _host
 from jaxoffload.kernel import link
 from problems import state_of, trainer
 from support import assert_close, assert_same_bits
@@ -41,7 +41,7 @@ def varied(params, x):
 
 
 def sent(run):
-    transfers = run._pipeline.program.route.schedule.transfers
+    transfers = run._pipeline.program.route.fence.schedule.transfers
     return sum(x.width for x in transfers if x.leaf == link.ACTIVATIONS and x.term != link.FETCH)
 
 
@@ -50,7 +50,9 @@ def sent(run):
     [
         (checkpointed, {"stream_params": True, "compute_dtype": "bfloat16", "state_dtype": "int8"}),
         (varied, {"accumulate": 2, "delay": Delay(0)}),
-        (checkpointed, {"stream_params": True, "mesh": (2, 2)}),
+        pytest.param(
+            checkpointed, {"stream_params": True, "mesh": (2, 2)}, marks=pytest.mark.devices(4)
+        ),
     ],
     ids=["streamed", "varied", "mesh"],
 )
@@ -86,7 +88,7 @@ def test_a_host_without_room_for_them_refuses_the_step(monkeypatch):
     ours = trainer(None, checkpointed, PARAMS, transfer="direct", offload_activations=True)
     size = LAYERS * BATCHES[0].nbytes
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match=f"ions needs {size} b"):
-        patch.setattr(_machine, "memory_limit", lambda: (size - 1, "a full host"))
+        patch.setattr(_host, "memory_limit", lambda: (size - 1, "a full host"))
         ours.step(BATCHES[0])
     assert ours.steps == 0 and np.isfinite(ours.step(BATCHES[0]).grad_norm)
 
@@ -97,7 +99,7 @@ def test_it_needs_the_direct_route():
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.huge), 2])
+@pytest.mark.parametrize("devices", [1, 2])
 def test_the_plan_moves_them_from_the_device_to_the_host(devices):
     params = {"layers": jax.ShapeDtypeStruct((64, 1024, 1024), np.float32)}
     batch = jax.ShapeDtypeStruct((8, 2048, 1024), jnp.bfloat16)

@@ -15,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxoffload
-from jaxoffload import Delay, _machine
+from jaxoffload import Delay, _host
 from jaxoffload.device import direct
-from jaxoffload.engine import budget, memory
+from jaxoffload.engine import memory
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.kernel.chunks import CHUNK_ELEMENTS
-from jaxoffload.model.options import Options
+from jaxoffload.spec.options import Options
 from jaxoffload.state import block_file, disk
 from jaxoffload.state.arrays import Chunk
 from jaxoffload.state.partition import Partition
@@ -108,7 +108,7 @@ def outcome(run):
 )
 def test_any_budget_gives_the_bits_of_a_run_in_ram(options, keeping, tmp_path):
     if "mesh" in options:
-        options = options | {"mesh": jax.make_mesh((3,), ("data",), devices=jax.devices()[:3])}
+        options = options | {"mesh": jax.make_mesh((3,), ("data",), devices=jax.devices("cpu")[:3])}
     want = outcome(train(make(**options), TARGETS[:3]))
     blank = jax.tree.map(np.zeros_like, PARAMS)
     # The borders fall within the weights, the gradients and the state, before and after a restore.
@@ -177,7 +177,7 @@ def test_a_plane_reads_the_same_wherever_its_border_moves(tmp_path, data, dtype)
 
 
 def test_a_disk_that_fails_under_one_device_leaves_no_other_waiting(keeping, tmp_path):
-    mesh = jax.make_mesh((3,), ("data",), devices=jax.devices()[:3])
+    mesh = jax.make_mesh((3,), ("data",), devices=jax.devices("cpu")[:3])
     ours = train(make(mesh=mesh, **keeping(tmp_path, 0)), TARGETS[:1])
     assert ours.skipped_updates == 0
     last = max(
@@ -230,14 +230,15 @@ def test_the_link_manages_without_direct_io(keeping, tmp_path, monkeypatch):
     assert_same_bits(state_of(got), state_of(want))
 
 
+@pytest.mark.cpu_backend("with CUDA, a process takes more than this budget")
 def test_a_larger_batch_takes_ram_from_the_state_or_is_refused(tmp_path, monkeypatch):
     def deep(params, x):
         layer = jax.checkpoint(lambda h, w: (jnp.tanh(h * w[0, 0]), None))
         stack = jnp.tile(params["stack"][:, :1, :1], (4, 1, 1)).astype(np.float32)
         return jnp.mean(jax.lax.scan(layer, x, stack)[0]) + loss(params, 1.0)
 
-    monkeypatch.setattr(_machine, "resident_bytes", lambda: 0)
-    monkeypatch.setattr(budget, "HEADROOM_BYTES", 0)
+    monkeypatch.setattr(_host, "resident_bytes", lambda: 0)
+    monkeypatch.setattr(memory, "HEADROOM_BYTES", 0)
     small, large, huge = (np.ones(n, np.float32) for n in (8, 200_000, 800_000))
     options = {"loss_fn": deep, "offload_activations": True}
     ours = train(make(**options, state_dir=tmp_path, host_memory="36MiB"), [small])
@@ -272,12 +273,13 @@ def test_a_budget_that_is_too_small_is_refused_with_the_least(options, advice, t
         make(**options, host_memory="plenty")
 
 
+@pytest.mark.cpu_backend("with CUDA, a process takes more than this budget")
 def test_a_process_stays_within_its_budget(tmp_path):
     code = """
         import sys
         import jax, jax.numpy as jnp, numpy as np
         import jaxoffload
-        from jaxoffload import _machine
+        from jaxoffload import _host
 
         class Lazy:
             shape, dtype = (100, 1024, 1024), np.dtype(np.float32)
@@ -289,7 +291,7 @@ def test_a_process_stays_within_its_budget(tmp_path):
         layer = jax.checkpoint(lambda h, w: (h @ w, None))
         loss = lambda w, x: jax.lax.scan(layer, x.astype(w.dtype), w)[0].mean()
         jnp.zeros(1).block_until_ready()
-        limit = _machine.resident_bytes() + (448 << 20)
+        limit = _host.resident_bytes() + (448 << 20)
         trainer = jaxoffload.Trainer(
             loss, Lazy(), jaxoffload.cpu_adam(1e-5), transfer="direct", stream_params=True,
             state_dtype="int8", state_dir=sys.argv[1], host_memory=limit,
@@ -302,4 +304,4 @@ def test_a_process_stays_within_its_budget(tmp_path):
         print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024, limit)
     """
     peak, limit = map(int, run_code(code, tmp_path).stdout.split())
-    assert limit - budget.HEADROOM_BYTES < peak <= limit
+    assert limit - memory.HEADROOM_BYTES < peak <= limit

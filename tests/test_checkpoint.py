@@ -163,7 +163,7 @@ def test_a_mismatch_is_refused_by_name(options, message, midway):
 
 def used_state(optimizer):
     """A state as updates leave it, with no need to compile one."""
-    return jax.tree.map(lambda x: np.asarray(x + 2), optimizer.init(weights()))
+    return jax.tree.map(lambda x: np.asarray(np.asarray(x) + 2), optimizer.init(weights()))
 
 
 ADAM, ADAGRAD = jaxoffload.cpu_adam(), jaxoffload.cpu_adagrad(0.1)  # Adagrad's start above zero.

@@ -15,7 +15,7 @@ import pytest
 import gpt
 import jaxoffload
 from jaxoffload._compat import xla_gpu
-from jaxoffload.planner import compiler
+from jaxoffload.fit import compiler
 from support import run_python
 
 pytestmark = [
@@ -108,14 +108,14 @@ def test_a_clipped_step_takes_half_of_optaxs_memory_and_never_gathers_the_moment
     "wrappers",
     [
         pytest.param(["init inside", "MultiSteps"], marks=pytest.mark.slow),
-        pytest.param(["scan", "apply_if_finite"], marks=pytest.mark.huge),
+        pytest.param(["scan", "apply_if_finite"], marks=pytest.mark.slow),
     ],
 )
 def test_the_moments_stay_on_the_host_inside_control_flow(wrappers):
     compile_steps(*({"layers": 1, "width": 256, "wrapper": name} for name in wrappers))
 
 
-@pytest.mark.huge
+@pytest.mark.slow
 def test_other_kinds_of_sharding_never_gather_the_moments():
     cases = ({"devices": 4, "sharding": name} for name in ("explicit", "shard_map"))
     for device, pinned in compile_steps(*cases):

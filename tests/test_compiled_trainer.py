@@ -27,7 +27,7 @@ def plan(config, rows=4, **options):
         return jaxoffload.plan(model.loss, model.shapes(), jaxoffload.cpu_adamw(), batch, **options)
 
 
-@pytest.mark.huge
+@pytest.mark.slow
 def test_13b_in_30_gib():
     result = plan(gpt.PRESETS["13b"])
     assert 2 * result.parameters < result.device_bytes <= 30 * GIB
@@ -39,25 +39,25 @@ def test_13b_in_30_gib():
     assert f"XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB={result.pool_limit_gib}," in str(result)
 
 
-@pytest.mark.huge
+@pytest.mark.slow
 def test_a_python_loop_of_layers():
     assert plan(gpt.Config(16, 4096, 32, scan=False)).device_bytes <= 10.5 * GIB
 
 
-@pytest.mark.huge
+@pytest.mark.slow
 def test_70b_streamed():
     result = plan(gpt.PRESETS["70b"], stream_params=True)
     assert result.parameters > 70e9 and result.device_bytes <= 14 * GIB
 
 
-@pytest.mark.huge
+@pytest.mark.slow
 def test_70b_on_16_gpus_of_32_gb():
     result = plan(gpt.PRESETS["70b"], rows=8, mesh={"data": 2, "model": 8})
     assert result.device_bytes <= 30 * GIB
     assert result.bytes_down == pytest.approx(2 * result.parameters / 16, rel=0.001)
 
 
-@pytest.mark.huge
+@pytest.mark.slow
 def test_each_of_128_gpus_sends_its_share_alone():
     result = plan(gpt.PRESETS["10b"], rows=4 * 128, devices=128)
     assert result.bytes_down == pytest.approx(2 * result.parameters / 128, rel=0.001)

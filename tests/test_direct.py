@@ -18,7 +18,7 @@ from jaxoffload.device import direct, schedule
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.engine.memory import footprint
 from jaxoffload.kernel.link import Piece
-from jaxoffload.model.options import Options
+from jaxoffload.spec.options import Options
 from problems import batches, optax_loop, state_of, train
 from support import assert_close, assert_same_bits
 

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxoffload
-from jaxoffload import Delay, _machine
+from jaxoffload import Delay, _host
 from jaxoffload.state import disk
 from jaxoffload.state.arrays import Chunk
 from jaxoffload.state.partition import Partition
@@ -112,7 +112,7 @@ def test_the_file_has_no_name_outlasts_close_and_goes_with_the_trainer(
         assert link.stat().st_blocks * 512 >= size  # Reserved before the first step.
         want = state_of(train(ours, TARGETS[:2]))
         assert list(tmp_path.iterdir()) == [theirs]
-        monkeypatch.setattr(_machine, "memory_limit", lambda: (0, "a full host"))
+        monkeypatch.setattr(_host, "memory_limit", lambda: (0, "a full host"))
     assert caplog.text.count(f"each update writes {size} bytes") == 1
     assert_same_bits(state_of(ours), want)
     del ours
@@ -153,7 +153,7 @@ def test_nothing_half_updated_is_saved(call, error, message, delay, tmp_path, mo
     assert_same_bits(state_of(train(ours, TARGETS[1:])), want)
 
 
-@pytest.mark.skipif(_machine.file_system(Path("/dev/shm")) != "tmpfs", reason="needs a tmpfs")
+@pytest.mark.skipif(_host.file_system(Path("/dev/shm")) != "tmpfs", reason="needs a tmpfs")
 def test_a_directory_in_ram_warns():
     with pytest.warns(UserWarning, match="tmpfs"):
         train(trainer(state_dir="/dev/shm"), batches(1)).close()
@@ -188,8 +188,8 @@ def test_a_save_at_exit_holds_the_pending_update(tmp_path):
         jax.config.update("jax_num_cpu_devices", 4)
         options = {"transfer": "direct", "stream_params": True, "state_dir": sys.argv[1]}
         trainer = test_disk.wide(**options, **test_disk.mesh())
-        is_ending, sweep = threading.Event(), DiskStore.sweep
-        DiskStore.sweep = lambda *a, **k: is_ending.wait() and sweep(*a, **k)
+        is_ending, sweep = threading.Event(), DiskStore.sweeping
+        DiskStore.sweeping = lambda *a, **k: is_ending.wait() and sweep(*a, **k)
         atexit.register(trainer.save, sys.argv[1])
         atexit.register(is_ending.set)
         trainer.step(test_disk.TARGETS[0])

@@ -23,6 +23,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxoffload
+from support import quick_compiles
 
 REFERENCE = SimpleNamespace(adam=optax.adam, adamw=optax.adamw)
 CANDIDATE = SimpleNamespace(adam=jaxoffload.cpu_adam, adamw=jaxoffload.cpu_adamw)
@@ -39,11 +40,8 @@ BATCHES = list(zip(XS, YS, strict=False))
 
 @pytest.fixture(autouse=True)
 def _exact_matmuls_and_quick_compiles():
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)  # Code generation only.
-    with jax.default_matmul_precision("highest"):
+    with quick_compiles(), jax.default_matmul_precision("highest"):
         yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,11 @@ import jaxoffload
 from chat_models import chat, jsonl
 from command import contents, metrics, run, weights
 from jaxoffload import llm
-from jaxoffload.finetune import commands, preparing, recipe, sources, training
+from jaxoffload.finetune import commands, preparing, recipe
+from jaxoffload.finetune.data import finding
+from jaxoffload.finetune.run import training
 from jaxoffload.finetune.settings import Settings
-from jaxoffload.llm import loading
+from jaxoffload.llm.hub import loading
 from support import assert_close, assert_same_bits
 
 FACTS = {"red?": "Mars", "big?": "Jupiter", "hot?": "Venus", "far?": "Neptune", "we?": "Earth"}
@@ -69,7 +71,7 @@ def test_a_run_is_optax_on_whole_batches(files, finished, tmp_path, gradient, cl
         llm.describe(files["model"]),
         Settings(files["model"], [files["data"]], **RECIPE),
     )
-    split = preparing.prepare(settings)[2]
+    split = preparing.prepare(settings).split
     rates, options = 0.0001 + 0.0009 * (1 + np.cos(np.pi * np.arange(6) / 5)) / 2, {}
     if clip is not None:
         flags = {"schedule": "linear", "warmup": 2, "weight_decay": 3, "clip_norm": clip}
@@ -104,7 +106,12 @@ def test_a_run_reports_and_leaves_other_files_alone(finished):
     output, result = finished
     assert "80 examples" in result.out and "16 held out" in result.out
     assert "state_dtype float32, transfer pinned, streaming off" in result.out
-    assert "4 x cpu" in result.out and "tokens/s" in result.err
+    assert f"{jax.device_count()} x {jax.devices()[0].device_kind}" in result.out
+    lines = [line for line in result.out.splitlines() if line.startswith("Step ")]
+    for line, record in zip(lines, metrics(output), strict=True):
+        assert line.startswith(f"Step {record['step']} of 6: loss {record['loss']:.4f}, ")
+        assert f"val_loss {record['val_loss']:.4f}" in line and "tokens/s" in line
+    assert "Before training: val_loss " in result.out and "rated for" not in result.out
     assert (output / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert (output / "README.md").read_text() == "mine"
 
@@ -179,7 +186,7 @@ def test_a_lost_file_is_exported_again(finetune, finished, tmp_path, monkeypatch
 
 
 def test_a_run_that_goes_on_does_not_tokenize_again(finetune, finished, monkeypatch):
-    monkeypatch.setattr(sources, "read", lambda *_, **__: pytest.fail("the data was read"))
+    monkeypatch.setattr(finding, "read", lambda *_, **__: pytest.fail("the data was read"))
     result = finetune(finished[0])
     assert result.status == 0 and result.out.splitlines()[0] in finished[1].out
 

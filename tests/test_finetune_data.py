@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 import chat_models
 from chat_models import chat, jsonl
 from jaxoffload import llm
-from jaxoffload.finetune import chat as templates
-from jaxoffload.finetune import dataset, encoder, packing, records
-from jaxoffload.finetune.encoder import Encoder
-from jaxoffload.finetune.sources import Selection
+from jaxoffload.finetune.data import chat as templates
+from jaxoffload.finetune.data import dataset, packing, text_files, tokenizing
+from jaxoffload.finetune.data.finding import Selection
+from jaxoffload.finetune.data.tokenizing import Encoder
 from jaxoffload.llm import InputError
 
 tokenizer = functools.cache(chat_models.tokenizer)
@@ -466,7 +466,7 @@ def test_a_conversation_is_rendered_only_as_far_as_a_row_goes(load, turn, monkey
     monkeypatch.setattr(templates, "renderer", lambda *_: counting)
     assert load([asking(*turn * 2000)], "qwen2", most=100).notes[0].startswith("1 cut")
     assert max(sizes) < 20
-    monkeypatch.setattr(encoder, "MOST_ANSWERS", 5)
+    monkeypatch.setattr(tokenizing, "MOST_ANSWERS", 5)
     with pytest.raises(InputError, match="limit of 5 answers"):
         load([asking(*turn * 6)], "qwen2")
 
@@ -531,7 +531,7 @@ def test_another_encoding_is_refused_until_it_is_named(load):
         ('{"messages": [{"role": "bob", "content": "a"}]}', 'message 1: the role "bob"'),
         ('{"messages": [{"role": "user"}]}', '"content" must be a string'),
         (json.dumps(chat([{"type": "image"}], "a")), 'must be of type "text"'),
-        (json.dumps({"text": "a" * records.MOST_CHARACTERS}), "limit of 4,000,000 characters"),
+        (json.dumps({"text": "a" * text_files.MOST_CHARACTERS}), "limit of 4,000,000 characters"),
     ],
     ids=lambda text: text[:20],
 )
@@ -545,16 +545,16 @@ def test_a_bad_line_is_refused_by_its_number(load, line, message, number):
 
 @pytest.mark.parametrize("start", [b'{"text": "', b"prose "])
 def test_an_endless_line_is_refused_unread(load, start, monkeypatch):
-    monkeypatch.setattr(records, "MOST_CHARACTERS", 1000)
-    monkeypatch.setattr(records, "BLOCK", 100)
+    monkeypatch.setattr(text_files, "MOST_CHARACTERS", 1000)
+    monkeypatch.setattr(text_files, "BLOCK", 100)
     undecodable = b"\xff"  # It would be refused for another reason.
     with pytest.raises(InputError, match="line 1: it is longer than the limit"):
         load(start + b"a" * 100_000 + undecodable, name="data")
 
 
 def test_an_array_on_one_line_may_exceed_the_limit(load, monkeypatch):
-    monkeypatch.setattr(records, "MOST_CHARACTERS", 100)
-    monkeypatch.setattr(records, "BLOCK", 10)
+    monkeypatch.setattr(text_files, "MOST_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "BLOCK", 10)
     many = [{"text": str(i)} for i in range(200)]
     assert shown(load(json.dumps(many))) == [f"<s>«{i}</s>»" for i in range(200)]
 
@@ -637,7 +637,7 @@ def test_answers_that_close_the_reasoning_at_once_are_counted(load, template, co
 
 
 def test_each_token_of_plain_text_is_taught_once(load, monkeypatch):
-    monkeypatch.setattr(records, "BLOCK", 50)
+    monkeypatch.setattr(text_files, "BLOCK", 50)
     text = "[Chapter 1]\n" + "\n".join(f"Line {i} has </s> and {{braces}}." for i in range(30))
     data = load("\ufeff" + text.replace("\n", "\r\n") + "\r\n", most=16, name="book")
     assert tokenizer().decode(data.ids[data.taught]) == text + "</s>"

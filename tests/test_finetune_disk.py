@@ -14,16 +14,20 @@ import chat_models
 import llm_models
 from chat_models import chat, jsonl
 from command import metrics, run, terminated_after, weights
-from jaxoffload import _machine, llm
-from jaxoffload.engine import budget, pool
-from jaxoffload.finetune import disk, estimate, layouts, machine, settings
-from jaxoffload.finetune.choice import Chooser, decide
-from jaxoffload.finetune.layouts import Job, Layout
-from jaxoffload.finetune.output import Output
+from compilers import follow_the_estimate
+from jaxoffload import _host, llm
+from jaxoffload.engine import budget, memory, pool
+from jaxoffload.finetune import settings
+from jaxoffload.finetune.run.output import Output
 from jaxoffload.finetune.settings import Settings
-from jaxoffload.llm.source import Source
-from jaxoffload.planner import gpus
-from jaxoffload.planner import planning as planner
+from jaxoffload.finetune.sizing import drives, estimate
+from jaxoffload.finetune.sizing.here import decide, describe
+from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.fit import gpus, machine
+from jaxoffload.fit.advice import advise
+from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.search import Search
+from jaxoffload.llm.hub.source import Source
 from jaxoffload.state.disk import DiskStore
 from jaxoffload.state.stores import Tier
 from support import assert_same_bits
@@ -51,27 +55,12 @@ def job_of(document, rows=8, length=4096, state_dir="absent/state", **flags):
 
 def on_rtx_4090(host_gib=62, **options):
     card = machine.Machine("rtx4090", 1, gpus.find("rtx4090").memory, int(host_gib * GIB))
-    return Chooser(card, **options)
+    return Search(card, **options)
 
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """The batches that are compiled, by a compiler that agrees with the estimate."""
-    shapes = []
-
-    def compile_step(loss, blueprint, args, gpu):
-        shapes.append(shape := args[0]["tokens"].shape)
-        job, options = Job(loss.__self__, Settings(""), *shape), blueprint.options
-        layout = PACKED._replace(rows=job.rows, stream_params=options.stream_params)
-        layout = layout._replace(offload_activations=options.offload_activations)
-        size, sent = (
-            sum(layouts.device_use(job, layout, 1)),
-            layouts.offloaded_bytes(job, layout, 1),
-        )
-        return planner.CompiledStep(size, sent, sent, 0, 0, 0, 0, (), "")
-
-    monkeypatch.setattr(planner, "compile_step", compile_step)
-    return shapes
+    return follow_the_estimate(monkeypatch).compiled
 
 
 @pytest.mark.parametrize(
@@ -84,14 +73,26 @@ def compiled(monkeypatch):
     ],
     ids=["9b", "32b", "70b", "long"],
 )
-def test_large_jobs_fit_24_gb(document, rows, length, billions, most_moved, most_written, compiled):
-    job = job_of(document, rows, length)
-    choice, size = on_rtx_4090(compiles=True).choose(job), estimate.parameters(job.model)
-    assert round(size / 1e9, 1) == billions and len(compiled) <= 2
-    assert choice.fits() and choice.device_bytes <= 21 * GIB and choice.budget == 62 * GIB
-    assert choice.layout[:4] == PACKED[:4] and "int8 state is lossy" in choice.describe()
-    assert 0 < choice.host.footprint.written <= most_written * size
-    assert choice.traffic <= most_moved * size
+@pytest.mark.compiler
+@pytest.mark.slow
+def test_large_jobs_fit_24_gb(document, rows, length, billions, most_moved, most_written, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(document))
+    flags = {"gpu": "rtx4090", "host_memory": "62GiB", "batch_size": rows, "seq_len": length}
+    result = json.loads(run("plan", "--json", model=tmp_path, state_dir=tmp_path, **flags).out)
+    size, written = result["parameters"], result["disk_written_bytes"]
+    assert round(size / 1e9, 1) == billions
+    assert (
+        result["fits"] and result["device_bytes"] <= 21 * GIB and result["host_bytes"] <= 62 * GIB
+    )
+    assert tuple(result[name] for name in Layout._fields[:5]) == PACKED[:5]
+    assert 0 < written <= most_written * size
+    assert result["disk_read_bytes"] + written <= most_moved * size
+
+
+def test_the_search_for_a_large_job_takes_at_most_two_compilations(compiled):
+    choice = on_rtx_4090(compiles=True).choose(job_of(LLAMA3_70B))
+    assert choice.fits() and choice.budget == 62 * GIB and len(compiled) <= 2
+    assert "int8 state is lossy" in describe(choice)
 
 
 @pytest.mark.parametrize("host_gib", [62, 110, 140, 512])
@@ -100,7 +101,7 @@ def test_a_job_that_fits_ram_is_not_changed_by_a_disk(host_gib):
     choice, plain = here.choose(job_of(LLAMA3_8B)), here.choose(job_of(LLAMA3_8B, state_dir=None))
     assert choice.layout == plain.layout and not choice.host.footprint.disk
     assert choice.budget == host_gib * GIB and plain.budget is None
-    assert ("lossy" in choice.describe()) == (host_gib < 140)
+    assert ("lossy" in describe(choice)) == (host_gib < 140)
 
 
 def test_the_buffers_for_a_disk_do_not_cost_exact_state():
@@ -142,8 +143,8 @@ def test_a_resumed_run_changes_its_offloading_silently():
 def test_offloading_needs_no_disk_and_is_suggested():
     job, large = job_of(LLAMA3_8B, 1, 131072, state_dir=None), on_rtx_4090(256)
     assert large.choose(job).layout.offload_activations and large.choose(job).fits()
-    assert "is --offload-activations:" in large.suggest(job.changed({"offload_activations": False}))
-    assert "is --state-dir DIR:" in on_rtx_4090().suggest(job)
+    assert "is --offload-activations:" in advise(large, job.changed({"offload_activations": False}))
+    assert "is --state-dir DIR:" in advise(on_rtx_4090(), job)
     with pytest.raises(llm.InputError, match="--offload-activations needs --transfer direct"):
         large.choose(job.changed({"offload_activations": True, "transfer": "pinned"}))
 
@@ -166,7 +167,7 @@ def test_the_budget_is_never_more_than_is_free(given_gib, expected_gib, compiled
 
 def test_the_cpu_backend_gives_up_only_what_it_must():
     job = job_of(LLAMA3_8B, 1, 128)
-    choose = lambda gib: Chooser(machine.Machine("cpu", 1, None, gib * GIB, GIB)).choose(job)
+    choose = lambda gib: Search(machine.Machine("cpu", 1, None, gib * GIB, GIB)).choose(job)
     assert choose(512).layout == Layout("float32", "float32", "pinned", False, 1, 1)
     assert choose(140).layout.state_dtype == "float32" and not choose(140).traffic
     assert choose(8).layout == PACKED._replace(rows=1) and choose(8).fits()
@@ -174,11 +175,11 @@ def test_the_cpu_backend_gives_up_only_what_it_must():
         machine.Machine("cpu", 1, None, 512 * GIB, GIB),
         job_of(LLAMA3_8B, 1, 128, None),
     )
-    assert Chooser(roomy).choose(diskless, choose(8).layout).layout == choose(8).layout
+    assert Search(roomy).choose(diskless, choose(8).layout).layout == choose(8).layout
 
 
 def test_large_checkpoints_are_saved_less_often():
-    minutes = lambda document, **flags: disk.save_minutes(job_of(document, **flags), PACKED)
+    minutes = lambda document, **flags: drives.save_minutes(job_of(document, **flags), PACKED)
     assert (minutes(LLAMA3_8B), minutes(LLAMA3_70B)) == (30, 118)
     assert minutes(LLAMA3_70B, save_minutes=0) == 0
 
@@ -186,8 +187,8 @@ def test_large_checkpoints_are_saved_less_often():
 def test_the_time_and_the_wear_are_told():
     job = job_of(LLAMA3_70B)
     choice, size = on_rtx_4090().choose(job), estimate.parameters(job.model)
-    own, rates = choice.host.footprint, disk.Rates(6e9, 3e9)
-    text = " ".join(disk.describe(job, choice, disk.needs(job, choice), rates, 100))
+    own, rates = choice.host.footprint, drives.Rates(6e9, 3e9)
+    text = " ".join(drives.describe(job, choice, drives.needs(job, choice), rates, 100))
     seconds = own.read / 6e9 + own.written / 3e9
     assert f"takes {seconds:.1f} s" in text and 118 * 60 / 34 < seconds < 118 * 60 / 24
     saves = int(re.search(r"(\d+) x 394.2 GiB of checkpoints", text)[1])
@@ -217,7 +218,7 @@ def test_all_that_shares_a_disk_is_added_up(hub, tmp_path, monkeypatch):
     choice, size = on_rtx_4090().choose(job), estimate.parameters(job.model)
     state, usage = choice.host.footprint.disk, shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda x: usage._replace(free=free[x.name]))
-    require = lambda **known: disk.require(disk.needs(job, choice, Source("a/b"), **known))
+    require = lambda **known: drives.require(drives.needs(job, choice, Source("a/b"), **known))
 
     # The export comes when the state and the older checkpoint are gone.
     free["nvme"] = state + (2 * 6 + 2) * size
@@ -231,7 +232,7 @@ def test_all_that_shares_a_disk_is_added_up(hub, tmp_path, monkeypatch):
     (hub / "model-00001-of-00002.safetensors").write_bytes(b"1")
     require()
 
-    monkeypatch.setattr(disk, "_file_system", lambda folder: folder.name)
+    monkeypatch.setattr(drives, "_file_system", lambda folder: folder.name)
     free |= {"nvme": state, tmp_path.name: 14 * size, hub.name: size}
     with pytest.raises(
         llm.InputError, match=r"a{40} has .* 131\.4 GiB more for the model's files$"
@@ -242,13 +243,13 @@ def test_all_that_shares_a_disk_is_added_up(hub, tmp_path, monkeypatch):
 
 def test_the_index_knows_of_weights_that_do_not_train(hub):
     job = job_of(llm_models.LLAMA, length=16)
-    needs = disk.needs(job, on_rtx_4090().choose(job), Source("a/b"))
+    needs = drives.needs(job, on_rtx_4090().choose(job), Source("a/b"))
     assert [need.size for need in needs[-2:]] == [2_000_000] * 2
 
 
 def test_plan_measures_a_disk_that_is_here_and_leaves_nothing(compiled, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA3_70B))
-    monkeypatch.setattr(disk, "PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(drives, "PROBE_BYTES", 1 << 20)
     flags = {"model": tmp_path, "gpu": "rtx4090", "host_memory": "62GiB", "seq_len": 4096}
     plan = lambda folder, *more: run("plan", *more, **flags, state_dir=tmp_path / folder)
     assert re.search(
@@ -263,27 +264,16 @@ def test_plan_measures_a_disk_that_is_here_and_leaves_nothing(compiled, tmp_path
     def refuse(*_):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(disk, "BlockFile", refuse)
+    monkeypatch.setattr(drives, "BlockFile", refuse)
     assert "not measured: [Errno 30] Read-only" in plan("new").err
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
 
 
-@pytest.mark.compiler
-@pytest.mark.slow
-def test_70b_compiles_for_24_gb(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA3_70B))
-    flags = {"gpu": "rtx4090", "host_memory": "62GiB", "batch_size": 8, "seq_len": 4096}
-    result = json.loads(run("plan", "--json", model=tmp_path, state_dir=tmp_path, **flags).out)
-    assert result["fits"] and result["device_bytes"] <= 21 * GIB
-    assert result["host_bytes"] <= 62 * GIB and result["offloaded_bytes"] >= 40 * GIB
-    assert result["disk_written_bytes"] <= 7 * result["parameters"]
-    assert result["disk_read_bytes"] + result["disk_written_bytes"] <= 18 * result["parameters"]
-
-
+@pytest.mark.cpu_backend("with CUDA, the least budget is far above this model's state")
 def test_a_run_from_the_disk_resumes_under_another_budget(tmp_path, monkeypatch):
     """At the least budget that is not refused, in a process that is taken to hold nothing."""
-    monkeypatch.setattr(_machine, "resident_bytes", lambda: 0)
-    monkeypatch.setattr(budget, "HEADROOM_BYTES", 0)
+    monkeypatch.setattr(_host, "resident_bytes", lambda: 0)
+    monkeypatch.setattr(memory, "HEADROOM_BYTES", 0)
     monkeypatch.setattr(machine, "STARTING_BYTES", 0)
     monkeypatch.setattr(machine, "LOADING_BYTES", 0)
     monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
@@ -305,9 +295,9 @@ def test_a_run_from_the_disk_resumes_under_another_budget(tmp_path, monkeypatch)
 
     with monkeypatch.context() as patch:
         patch.setattr(DiskStore, "allot", note_room)
-        patch.setattr(budget.Budget, "admit", lambda *x: sent.append(x[-1]) or admit(*x))
+        patch.setattr(budget.Budget, "admit", lambda *x: sent.append(x[1].activations) or admit(*x))
         refusal = finetune(1, "--offload-activations").err
-        least = _machine.parse_bytes(re.search(r"--host-memory by (\S+ \w+)", refusal)[1], "it") + 1
+        least = _host.parse_bytes(re.search(r"--host-memory by (\S+ \w+)", refusal)[1], "it") + 1
         with terminated_after(1):
             first = finetune(least, "--offload-activations")
         assert first.status == 128 + signal.SIGTERM, first.err

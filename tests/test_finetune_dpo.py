@@ -14,9 +14,12 @@ import llm_models
 from chat_models import chat, jsonl
 from command import metrics, run, terminated_after, weights
 from jaxoffload import llm
-from jaxoffload.finetune import commands, dataset, dpo, preparing, settings, training
-from jaxoffload.finetune.pairs import PairEncoder
-from jaxoffload.finetune.sources import Selection
+from jaxoffload.finetune import settings
+from jaxoffload.finetune.data import dataset
+from jaxoffload.finetune.data.finding import Selection
+from jaxoffload.finetune.harm import Health
+from jaxoffload.finetune.objectives import dpo
+from jaxoffload.finetune.objectives.pairs import PairEncoder
 from support import assert_close
 
 PAIRS = [
@@ -94,13 +97,13 @@ def test_a_stopped_and_resumed_run_is_plain_dpo(flags, tmp_path, monkeypatch):
     [(2.0, 2.5, False, False), (0.0, 4.0, True, False), (0.0, 20.0, True, True)],
 )
 def test_harm_is_judged_by_the_chosen_answers(flags, loss, chosen_loss, is_harmed, is_bad):
-    given = settings.parse([f"--{x.replace('_', '-')}={y}" for x, y in flags.items()])
-    now = {"loss": loss, "chosen_loss": chosen_loss, "grad_norm": 1}
-    loop = object.__new__(training.Loop)
-    loop._job, _, loop._split = preparing.prepare(given)
-    loop._output, loop._evaluate = commands.Output(given.data[0].parent), lambda *_: now
-    loop._output.records = [now | {"step": 1, "loss": np.log(2), "chosen_loss": 1.0}, now]
-    assert (bool(loop._harm()), bool(loop._bad_streak())) == (is_harmed, is_bad)
+    model = llm.describe(flags["model"])
+    objective, health = dpo.Preference(model, 0.1), Health()
+    for step, losses in enumerate([(np.log(2), 1.0), (loss, chosen_loss)], 1):
+        record = {"step": step, "grad_norm": 1} | dict(zip(objective.watched, losses, strict=True))
+        health = health.after(record, objective.watched, model.config.vocabulary)
+    assert health == (1, 1.0, is_bad)
+    assert objective.is_harmed(health.first_loss, chosen_loss) == is_harmed
 
 
 @pytest.fixture(scope="module")

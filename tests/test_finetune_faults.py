@@ -16,9 +16,9 @@ import jaxoffload
 from chat_models import chat, jsonl
 from checkpoints import flip
 from command import metrics, run, terminated_after, weights
-from jaxoffload.finetune import training
-from jaxoffload.finetune.output import Output
-from jaxoffload.llm import exporting
+from jaxoffload.finetune.run import display, training
+from jaxoffload.finetune.run.output import Output
+from jaxoffload.llm.hub import exporting
 from support import assert_same_bits, child_environment
 
 STOPPED = 128 + signal.SIGTERM
@@ -216,7 +216,7 @@ def test_a_file_system_without_locks_or_allocation_serves(finish, tmp_path, monk
 
 
 def test_a_plot_that_fails_costs_a_warning(finish, tmp_path, monkeypatch):
-    monkeypatch.setattr(Output, "plot", lambda *_: 1 / 0)
+    monkeypatch.setattr(display, "_draw", lambda *_: 1 / 0)
     assert "cannot draw loss.png" in finish(tmp_path / "out")
 
 
@@ -250,7 +250,7 @@ def test_a_validation_that_is_cut_short_is_made_up_for(flags, finish, tmp_path, 
 PAUSED = """
 import sys
 from jaxoffload.__main__ import main
-from jaxoffload.finetune.output import Output
+from jaxoffload.finetune.run.output import Output
 sys.modules["torch"] = None
 add = Output.add
 Output.add = lambda *x: (add(*x), print("paused", flush=True), sys.stdin.read(), print("more"))

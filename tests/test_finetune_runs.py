@@ -22,9 +22,13 @@ from chat_models import chat, jsonl
 from command import contents, metrics, run, terminated_after, weights
 from fixtures import finetune_caches, finetune_runs
 from jaxoffload import llm
-from jaxoffload.finetune import commands, preparing, training
-from jaxoffload.finetune.output import Output
+from jaxoffload.engine import memory
+from jaxoffload.finetune import commands, preparing
+from jaxoffload.finetune.run import display, training
+from jaxoffload.finetune.run.output import Output
 from jaxoffload.finetune.settings import Settings
+from jaxoffload.finetune.sizing import drives, estimate
+from jaxoffload.state.block_file import BlockFile
 from support import ROOT, assert_close, assert_same_bits
 
 SMALL = {"batch_size": 4, "seq_len": 64, "held_out": 0.2}
@@ -84,7 +88,7 @@ def test_a_skipped_update_neither_blocks_the_export_nor_moves_the_schedule(
     flags = {"model": str(rewritten(base["model"], tmp_path / "model", overflow)), "batch_size": 1}
     flags |= {"data": tmp_path / "texts.jsonl", "epochs": 1}
     flags["data"].write_text(jsonl([{"text": "a" + "bc" * 20}] * 4))
-    split = preparing.prepare(Settings(**flags | {"data": [flags["data"]]}))[2]
+    split = preparing.prepare(Settings(**flags | {"data": [flags["data"]]})).split
     bad = split.training.sequences[split.epochs.rows_of(overflows_at)[0]]
     flags["data"].write_text(jsonl({"text": "aZ"[int(i == bad)] + "bc" * 20} for i in range(4)))
 
@@ -218,7 +222,7 @@ def test_export_needs_only_the_folder_and_leaves_the_run_resumable(base, tmp_pat
 def test_the_plot_names_no_path(tmp_path):
     for name, model in [("a", "/home/me/tiny/"), ("b", "tiny")]:
         (tmp_path / name).mkdir()
-        Output(tmp_path / name).plot(model)
+        display.plot(Output(tmp_path / name), model, "token")
     assert (tmp_path / "a/loss.png").read_bytes() == (tmp_path / "b/loss.png").read_bytes()
 
 
@@ -258,14 +262,23 @@ def test_a_start_that_saved_nothing_does_not_change_the_layout(base, tmp_path, m
     assert Output(tmp_path).layout.state_dtype == "float32"
 
 
-@pytest.mark.parametrize("state_dir", [False, True])
-def test_the_headline_layout_trains_as_the_plain_one_and_resumes(base, tmp_path, state_dir):
+@pytest.mark.parametrize("spills", [False, True])
+def test_the_headline_layout_trains_as_the_plain_one_and_resumes(
+    base, tmp_path, spills, monkeypatch
+):
     """bfloat16, streamed, on the direct route, with packed state and accumulation."""
     flags = base | {"steps": 6, "learning_rate": 0.003, "accumulate": 2}
     assert run("finetune", **flags, output=tmp_path / "plain").status == 0
     flags |= {"dtype": "bfloat16", "transfer": "direct", "state_dtype": "int8"}
-    flags |= {"attention": "blockwise", "state_dir": tmp_path / "state" if state_dir else None}
+    flags |= {"attention": "blockwise", "state_dir": tmp_path / "state" if spills else None}
+    # Whatever the budget leaves, RAM keeps nothing that can lie on the disk.
+    monkeypatch.setattr(memory, "room", lambda blueprint, _: dict.fromkeys(blueprint.spillable, 0))
+    written, write = [], BlockFile.write
+    monkeypatch.setattr(BlockFile, "write", lambda *x: written.append(x[1].nbytes) or write(*x))
+    monkeypatch.setattr(drives, "measure", lambda *_: None)
     result = run("finetune", "--stream-params", **flags, output=tmp_path / "whole")
+    size = estimate.parameters(llm.describe(base["model"]))
+    assert (sum(written) >= flags["steps"] * 6 * size) == spills
     assert "bfloat16 compute, state_dtype int8, transfer direct, streaming on" in result.out
     losses = [[x["loss"] for x in metrics(tmp_path / name)] for name in ("whole", "plain")]
     assert losses[0] == pytest.approx(losses[1], rel=0.01)

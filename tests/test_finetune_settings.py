@@ -9,8 +9,9 @@ import huggingface_hub
 import pytest
 
 from command import run
-from jaxoffload.finetune import card, config, trackers
-from jaxoffload.finetune.output import Output
+from jaxoffload.finetune import yaml_file
+from jaxoffload.finetune.run import model_card, trackers
+from jaxoffload.finetune.run.output import Output
 from jaxoffload.finetune.settings import Settings, parse
 
 
@@ -88,15 +89,15 @@ def test_written_settings_read_back_and_stay_text_in_the_card(configured, tmp_pa
     flags = ["--model", "a/b", "--data", "c/d", "--subset", odd, "--split", "null", "--steps", "7"]
     flags += ["--host-memory", "1GiB", "--adam-betas", "0", "0.5"]
     settings = parse(flags := [*flags, "--save-minutes", "inf"])
-    text = config.describe(vars(settings), False)
+    text = yaml_file.describe(vars(settings), False)
     assert configured(text) == settings
 
     local = parse([*flags, "--eval-data", str(tmp_path), "--state-dir", str(tmp_path)])
-    assert config.describe(vars(local), False) == text.replace(
+    assert yaml_file.describe(vars(local), False) == text.replace(
         "add", "add --eval-data, --state-dir,"
     )
     page = huggingface_hub.ModelCard(
-        card.describe({"recipe": {"--model": "a/b"}, "settings": text}, [], 7)
+        model_card.describe({"recipe": {"--model": "a/b"}, "settings": text}, [], 7)
     )
     assert page.data.base_model == "a/b"
     assert [x[:4] for x in page.text.splitlines() if "<img" in x] == ["    "]

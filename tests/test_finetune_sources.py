@@ -25,12 +25,14 @@ import chat_models
 from chat_models import chat, jsonl
 from command import run, terminated_after
 from jaxoffload import __main__
-from jaxoffload.finetune import dataset, preparing, records, sources
-from jaxoffload.finetune.encoder import Encoder
-from jaxoffload.finetune.pairs import PairEncoder
+from jaxoffload.finetune import preparing
+from jaxoffload.finetune.data import dataset, finding, text_files
+from jaxoffload.finetune.data.finding import Selection
+from jaxoffload.finetune.data.tokenizing import Encoder
+from jaxoffload.finetune.objectives.pairs import PairEncoder
 from jaxoffload.finetune.settings import Settings
-from jaxoffload.finetune.sources import Selection
-from jaxoffload.llm import InputError, loading
+from jaxoffload.llm import InputError
+from jaxoffload.llm.hub import loading
 from support import LFS_POINTER
 
 TEXTS = [("007", "NA"), ("1.50", "null"), ('Say "é", then;\ta\nline', " TRUE"), ("1e3", "-")]
@@ -230,7 +232,7 @@ def test_a_stray_quote_does_not_swallow_rows_of_a_tsv(tmp_path):
 
 
 def test_a_row_of_many_lines_has_the_limit_of_a_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MOST_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "MOST_CHARACTERS", 100)
     with pytest.raises(InputError, match="line 2: it is longer than the limit"):
         load(save(tmp_path / "a.csv", [{"prompt": "a\n" * 40, "completion": "b\n" * 40}]))
 
@@ -376,7 +378,7 @@ def test_a_run_stays_with_the_commit_of_its_data(model, tmp_path, monkeypatch):
     def as_from_the_hub(_, name, subset, revision=None):
         return {"train": [f"hf://datasets/{name}@{revision or max(commits)}/train.jsonl"]}
 
-    monkeypatch.setattr(sources, "_splits", as_from_the_hub)
+    monkeypatch.setattr(finding, "_splits", as_from_the_hub)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **x: commits[x["revision"]])
     flags = {"model": model, "data": "owner/set", "steps": 2, "output": tmp_path / "out"}
     with terminated_after(1):
@@ -396,8 +398,8 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(name, tmp_path, monkeypatch
 
 def test_stored_tokens_serve_only_the_same_data_and_settings(tmp_path, monkeypatch):
     paths = [save(tmp_path / "a.jsonl", [chat("q"), *PAIRS]), save(tmp_path / "b.csv", OTHER)]
-    selection, read, reads = Selection(paths), sources.read, []
-    monkeypatch.setattr(sources, "read", lambda *a, **k: reads.append(1) or read(*a, **k))
+    selection, read, reads = Selection(paths), finding.read, []
+    monkeypatch.setattr(finding, "read", lambda *a, **k: reads.append(1) or read(*a, **k))
 
     def is_read(selection=selection, **changes):
         reads.clear()
@@ -444,7 +446,7 @@ def model(tmp_path_factory):
 def test_eval_data_takes_the_place_of_the_split(tmp_path, model):
     many, long = save(tmp_path / "a.csv", PAIRS * 10), [{"text": "a" * 100}, *OTHER]
     flags = {"data": [many], "eval_data": [save(tmp_path / "b.jsonl", long)]}
-    _, _, split = preparing.prepare(Settings(model, **flags))
+    split = preparing.prepare(Settings(model, **flags)).split
     assert (len(split.training.sequences), len(split.held_out.sequences)) == (40, 2)
     assert split.held_out.batch([0], 1)["weights"].sum() == 101 + len(" one") + 1
     with pytest.raises(InputError, match="take the place of --held-out"):
@@ -452,8 +454,8 @@ def test_eval_data_takes_the_place_of_the_split(tmp_path, model):
 
 
 def report(model, **flags):
-    _, data, split = preparing.prepare(Settings(model, **flags))
-    return preparing.describe(data, split), split
+    prepared = preparing.prepare(Settings(model, **flags))
+    return preparing.describe(prepared), prepared.split
 
 
 def test_no_example_is_both_trained_and_validated_on(tmp_path, model):

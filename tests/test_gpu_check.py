@@ -10,11 +10,11 @@ import pytest
 from benchmarks.gpu import __main__ as check
 from benchmarks.gpu import any_size, llama
 from jaxoffload import llm
-from jaxoffload.finetune.choice import Chooser
-from jaxoffload.finetune.layouts import Job
-from jaxoffload.finetune.machine import Machine
 from jaxoffload.finetune.settings import parse
-from jaxoffload.planner import gpus
+from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.fit import gpus
+from jaxoffload.fit.machine import Machine
+from jaxoffload.fit.search import Search
 from llm_models import LLAMA3_8B
 from support import ROOT, run_code
 
@@ -85,7 +85,7 @@ def test_llama_has_the_layout_planned_that_it_trains(more):
         settings = parse(["--model", "8b", *flags], is_plan=True)
         model = llm.describe(LLAMA3_8B | {"num_hidden_layers": layers})
         card = Machine("rtx4090", 1, gpus.find("rtx4090").memory, settings.host_memory)
-        return Chooser(card).choose(Job(model, settings, settings.rows, 4096)).layout
+        return Search(card).choose(Job(model, settings, settings.rows, 4096)).layout
 
     flags = f"{llama.MACHINE} {llama.PRESETS['8b'][1]} {more}".split()
     assert chosen(2, flags + llama.layout_flags(layout := chosen(32, flags))) == layout

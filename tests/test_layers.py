@@ -1,6 +1,7 @@
 """Imports run one way, and what depends on the extension or on JAX's insides has one home."""
 
 import ast
+from collections import Counter
 from pathlib import PurePath
 
 import pytest
@@ -8,9 +9,10 @@ import pytest
 from support import PACKAGE
 
 # From the bottom up. The other modules whose names start with an underscore lie beside _compat.
-LAYERS = ["_compat", "kernel", "ffi", "transform", "state", "model", "fusion", "device"]
-LAYERS += ["engine", "checkpoint", "trainer", "planner", "llm", "finetune"]
+LAYERS = ["_compat", "kernel", "ffi", "transform", "state", "spec", "fusion", "device"]
+LAYERS += ["engine", "checkpoint", "trainer", "fit", "llm", "finetune"]
 LAYERS += ["__init__", "doctor", "__main__"]
+MOST_FILES = 16
 VERSIONS = {"__version__", "__version_info__", "version"}
 
 
@@ -77,6 +79,24 @@ def test_the_package_keeps_to_its_layers():
     assert {file: kinds for file, kinds in found.items() if kinds} == {}
 
 
+def test_no_folder_is_crowded_and_no_two_modules_have_one_name():
+    files = [path for path in PACKAGE.rglob("*.py") if not path.stem.startswith("__")]
+    assert max(Counter(path.parent for path in files).values()) <= MOST_FILES
+    names = [path.stem for path in files] + [x.name for x in {path.parent for path in files}]
+    singulars = Counter(name.strip("_").removesuffix("s") for name in names)
+    assert [name for name, count in singulars.items() if count > 1] == []
+
+
+def test_the_engine_knows_no_route_and_the_loop_no_objective():
+    engine = {path.stem: path.read_text() for path in (PACKAGE / "engine").glob("*.py")}
+    assert {name for name, text in engine.items() if "DirectRoute" in text} == {
+        "blueprint",  # It has the table of routes.
+        "direct_check",
+    }
+    others = [*(PACKAGE / "finetune/run").glob("*.py"), *(PACKAGE / "fit").glob("*.py")]
+    assert others and not [path for path in others if "dpo" in path.read_text().lower()]
+
+
 @pytest.mark.parametrize(
     "file, source, fault",
     [
@@ -87,7 +107,7 @@ def test_the_package_keeps_to_its_layers():
         ("state/a.py", "def f():\n  from jaxoffload import Trainer", "upward"),
         ("state/a.py", "import jaxoffload", "upward"),
         ("state/a.py", "importlib.import_module('jaxoffload.llm')", "upward"),
-        ("trainer.py", "from .planner import plan", "upward"),
+        ("trainer.py", "from .fit import plan", "upward"),
         ("_trees.py", "from jaxoffload.kernel import zeros", "upward"),
         ("novel/a.py", "", "unlisted"),
         ("novel.py", "", "unlisted"),

@@ -6,7 +6,7 @@ import pytest
 
 from jaxoffload import llm
 from jaxoffload._compat import xla_gpu
-from jaxoffload.llm import attention
+from jaxoffload.llm.network import attention
 from llm_models import LLAMA, packed, weights
 from support import assert_close
 

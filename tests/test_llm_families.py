@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 import command
 import llm_models
 from jaxoffload import llm
-from jaxoffload.finetune import planning
-from jaxoffload.finetune.choice import Job
 from jaxoffload.finetune.settings import Settings
-from jaxoffload.llm import delta_net
+from jaxoffload.finetune.sizing import forecast
+from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.llm.hub import documents, exporting
+from jaxoffload.llm.network import delta_net
 from llm_models import DELTA, FULL, GEMMA3, QWEN3_5, TINY, contents
 
 
@@ -116,12 +117,14 @@ def test_an_export_passes_on_all_that_is_not_the_text_model(name, prefix, others
     (source / "preprocessor_config.json").write_bytes(b'{ "size":\r\n8 }')
 
     model, params, tokenizer = llm.load(source)
-    llm.exporting.write_description(tmp_path / "description", model, tokenizer)
+    exporting.write_description(
+        tmp_path / "description", model, documents.of_tokenizer(model, tokenizer)
+    )
     params, before = jax.tree.map(np.asarray, params), contents(source)
     shutil.rmtree(source)
-    model, tokenizer = llm.exporting.read_description(tmp_path / "description")
+    model, tokenizer = exporting.read_description(tmp_path / "description")
     for _ in range(2):  # The second replaces the first.
-        llm.export(tmp_path / "export", model, params, tokenizer)
+        exporting.write(tmp_path / "export", model, params, tokenizer)
     after = contents(tmp_path / "export")
     for file in ("model.safetensors", "preprocessor_config.json", "chat_template.jinja"):
         assert after[file] == before[file], file
@@ -156,11 +159,11 @@ def test_layers_of_several_kinds_stream_on_the_pinned_route_too(tmp_path):
 
 def planned(document):
     settings = Settings("", gpu="rtx4090", accumulate=1, stream_params=True, transfer="direct")
-    return planning.report(Job(llm.describe(document), settings, 8, 4096)).plan
+    return forecast.forecast(Job(llm.describe(document), settings, 8, 4096)).plan
 
 
 @pytest.mark.compiler
-@pytest.mark.huge
+@pytest.mark.slow
 @pytest.mark.parametrize("name", llm_models.LARGE)
 def test_real_shapes_fit_an_rtx_4090_and_a_vocabulary_costs_only_its_table(name):
     plan = planned(document := llm_models.LARGE[name])

@@ -21,8 +21,9 @@ import jaxoffload
 import llm_models
 from jaxoffload import llm
 from jaxoffload.checkpoint.files import locked
-from jaxoffload.llm import exporting, lazy
-from jaxoffload.llm.source import INDEX, WEIGHTS
+from jaxoffload.llm import lazy
+from jaxoffload.llm.hub import exporting
+from jaxoffload.llm.hub.source import INDEX, WEIGHTS
 from llm_models import CHAT, GPT2, LLAMA, LLAMA3_ROPE, contents, read, weights
 from support import assert_same_bits, run_code
 

@@ -15,9 +15,10 @@ import tokenizers
 
 import llm_models
 from jaxoffload import llm
-from jaxoffload.llm import embeddings, exporting, lazy
-from jaxoffload.llm.source import CONFIG, GENERATION, INDEX, TOKENIZER, WEIGHTS, Source
-from jaxoffload.llm.source import TOKENIZER_CONFIG as SETTINGS
+from jaxoffload.llm import embeddings, lazy
+from jaxoffload.llm.hub import documents, exporting
+from jaxoffload.llm.hub.source import CONFIG, GENERATION, INDEX, TOKENIZER, WEIGHTS, Source
+from jaxoffload.llm.hub.source import TOKENIZER_CONFIG as SETTINGS
 from llm_models import CHAT, GPT2, LLAMA, contents, read, weights
 from support import LFS_POINTER, assert_close, assert_same_bits
 
@@ -98,6 +99,10 @@ FOLDERS = {
 }
 
 
+def describe(folder, model, tokenizer):
+    exporting.write_description(folder, model, documents.of_tokenizer(model, tokenizer))
+
+
 def meaning(folder):
     from transformers import AutoTokenizer
 
@@ -115,9 +120,9 @@ def test_a_tokenizer_means_what_it_means_to_transformers_and_so_does_its_export(
     pad = tokenizer.id_of(tokenizer.settings.get("pad_token"))
     assert (ids, chats, tokenizer.eos_ids[0], pad, tokenizer.size) == meaning(folder)
 
-    exporting.write_description(once := tmp_path / "once", model, tokenizer)
+    describe(once := tmp_path / "once", model, tokenizer)
     assert meaning(once) == meaning(folder)
-    exporting.write_description(tmp_path / "twice", llm.describe(once), llm.load_tokenizer(once))
+    describe(tmp_path / "twice", llm.describe(once), llm.load_tokenizer(once))
     assert contents(tmp_path / "twice") == contents(once)
 
 
@@ -130,10 +135,10 @@ def test_an_export_keeps_the_tokenizers_settings_and_the_files_beside_the_weight
     others = {"training_args.bin": "private", "README.md": "Another model's card."}
     source = write(tmp_path / "source", {SETTINGS: settings} | kept | others)
     model, params, tokenizer = llm.load(source)
-    exporting.write_description(tmp_path / "description", model, tokenizer)
+    describe(tmp_path / "description", model, tokenizer)
     model, tokenizer = exporting.read_description(tmp_path / "description")
     for _ in range(2):  # The second replaces the first.
-        llm.export(tmp_path / "tuned", model, params, tokenizer)
+        exporting.write(tmp_path / "tuned", model, params, tokenizer)
     written = contents(tmp_path / "tuned")
     assert {name: written[name].decode() for name in written.keys() & (kept | others)} == kept
     assert settings.items() <= json.loads(written[SETTINGS]).items()
@@ -164,7 +169,7 @@ def test_mistrals_tokenizer_splits_as_its_model_was_trained(tmp_path, marker, di
     config = {"model_type": "mistral", "vocab_size": 100_200, "transformers_version": "4.50.0"}
     folder = write(tmp_path / "source", {TOKENIZER: inner.to_str(), CONFIG: config})
     tokenizer = llm.load_tokenizer(folder)
-    exporting.write_description(tmp_path / "tuned", llm.describe(folder), tokenizer)
+    describe(tmp_path / "tuned", llm.describe(folder), tokenizer)
     exported = AutoTokenizer.from_pretrained(tmp_path / "tuned")
     assert tokenizer.encode("12").tolist() == exported.encode("12") == digits
 
@@ -291,9 +296,9 @@ def test_a_description_makes_the_same_export_even_of_a_head_that_is_not_tied(doc
 
     tokenizer.generation = tokenizer.generation | {"eos_token_id": [9]}
     llm.export(tmp_path / "straight", model, params, tokenizer)
-    exporting.write_description(kept := tmp_path / "description", model, tokenizer)
+    describe(kept := tmp_path / "description", model, tokenizer)
     model, tokenizer = exporting.read_description(kept)
-    llm.export(tmp_path / "later", model, params, tokenizer)
+    exporting.write(tmp_path / "later", model, params, tokenizer)
     assert contents(tmp_path / "later") == contents(tmp_path / "straight")
     assert contents(tmp_path / "later")[WEIGHTS] == contents(folder)[WEIGHTS]
     assert llm.describe(tmp_path / "later") == untied

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxoffload
+import simulator
 from jaxoffload import llm
 from jaxoffload._compat import xla_gpu
-from jaxoffload.llm import attention, blockwise, cross_entropy
+from jaxoffload.llm.network import attention, blockwise, cross_entropy
 from llm_models import GPT2, LLAMA, LLAMA3_8B, packed, weights
 from support import assert_close, assert_same_bits
 
@@ -223,6 +224,7 @@ def test_a_bad_batch_is_named():
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.skipif(simulator.is_present(), reason="the simulated card has no cuDNN")
 @pytest.mark.skipif(
     not xla_gpu.CUDNN_SKIPS_MASK_GRADIENT, reason="this JAX takes the blockwise form"
 )
@@ -269,7 +271,7 @@ def plan(model, rows, length, **options):
 
 
 @pytest.mark.compiler
-@pytest.mark.huge
+@pytest.mark.slow
 def test_llama_3_8b_fits_at_real_size():
     with jax.default_matmul_precision("default"):
         result = plan(llm.describe(LLAMA3_8B), 8, 4096)

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 import jaxoffload
 from jaxoffload import llm
 from jaxoffload._compat import jaxprs, xla_gpu
-from jaxoffload.finetune import estimate
-from jaxoffload.llm import attention, cross_entropy, tiles
+from jaxoffload.finetune.sizing import estimate
+from jaxoffload.fit.jobs import Layout
+from jaxoffload.llm.network import attention, cross_entropy, tiles
 from llm_models import LLAMA, LLAMA3_8B, TINY, packed, weights
 
 WIDTH = LLAMA["hidden_size"]
@@ -136,6 +137,7 @@ def untiled_step(kv_heads):
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2])
+@pytest.mark.devices(4)
 def test_cudnn_gets_each_devices_own_tile_in_the_form_that_it_needs(kv_heads, monkeypatch):
     """JAX fails to partition cuDNN's call where only some of a mesh's axes are manual."""
     ran, plain = [], jax.nn.dot_product_attention
@@ -168,6 +170,8 @@ def test_cudnn_gets_each_devices_own_tile_in_the_form_that_it_needs(kv_heads, mo
 def test_a_streamed_step_is_the_same_on_any_route_and_mesh(transfer, shape, tokens):
     model, batch, (loss, want) = untiled_step(2)
     params, devices = weights(model), np.array(jax.devices()[: np.prod(shape)])
+    if devices.size < np.prod(shape):
+        pytest.skip(f"it needs {np.prod(shape)} devices")
     options = {"transfer": transfer, "stream_params": True, "compute_dtype": jnp.float32}
     options["mesh"] = jax.sharding.Mesh(devices.reshape(shape), ("data", "model"))
     if shape[1] > 1:
@@ -207,7 +211,7 @@ def plan(model, rows, length, **options):
 
 
 @pytest.mark.compiler
-@pytest.mark.huge
+@pytest.mark.slow
 def test_a_further_row_costs_a_device_little_more_than_its_layers_inputs():
     sizes = {"hidden_size": 512, "intermediate_size": 4096, "vocab_size": 9000}
     model = llm.describe(LLAMA | sizes)
@@ -230,11 +234,13 @@ def test_a_further_row_costs_a_device_little_more_than_its_layers_inputs():
 
 
 @pytest.mark.compiler
-@pytest.mark.huge
+@pytest.mark.slow
 def test_a_row_of_131072_tokens_fits_and_the_estimate_is_a_little_high():
     model = llm.describe(LLAMA3_8B)
     with jax.default_matmul_precision("default"):
         result = plan(model, 1, 2**17, offload_activations=True)
     assert result.late_gradients == () and result.device_bytes <= 15 * 2**30
-    use = estimate.device_use(model, 1, 2**17, "bfloat16", True, offloads_activations=True)
-    assert 1 <= sum(use) / (result.device_bytes - result.ring_bytes) <= 1.3
+    use = estimate.device_use(
+        model, 1, 2**17, Layout("bfloat16", "int8", "direct", True, 1, 1, True)
+    )
+    assert 1 <= use.on_device() / (result.device_bytes - result.ring_bytes) <= 1.3

@@ -12,7 +12,7 @@ import jaxoffload
 from jaxoffload import Delay
 from jaxoffload.engine import memory
 from jaxoffload.engine.blueprint import Blueprint
-from jaxoffload.model.options import Options
+from jaxoffload.spec.options import Options
 from jaxoffload.state.stores import Store
 from problems import SHAPES, batches, loss, state_of, train, trainer, weights
 from support import assert_same_bits

@@ -1,11 +1,9 @@
 """The choice of a layout, the advice, and `python -m jaxoffload plan`."""
 
-import ctypes
 import json
 import math
 import os
 import re
-import types
 
 import jax
 import pytest
@@ -15,18 +13,21 @@ from hypothesis import strategies as st
 import jaxoffload
 import llm_models
 import problems
-from jaxoffload import __main__, _machine, llm
+from compilers import follow_the_estimate
+from jaxoffload import __main__, _host, llm
 from jaxoffload._compat import xla_gpu
+from jaxoffload.device.launch import Needs
 from jaxoffload.engine import pool
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.engine.budget import Budget
-from jaxoffload.finetune import estimate, layouts, machine, planning
-from jaxoffload.finetune.choice import Chooser, decide
-from jaxoffload.finetune.layouts import Job, Layout
 from jaxoffload.finetune.settings import Settings
-from jaxoffload.model.options import Options
-from jaxoffload.planner import compiler, gpus, suggestions
-from jaxoffload.planner import planning as planner
+from jaxoffload.finetune.sizing import estimate, forecast, here
+from jaxoffload.finetune.sizing.here import decide
+from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.fit import advice, compiler, dry_run, gpus, machine
+from jaxoffload.fit.jobs import STATE_DTYPES, Layout
+from jaxoffload.fit.search import Search
+from jaxoffload.spec.options import Options
 from support import run_code
 
 GIB = 2**30
@@ -50,49 +51,23 @@ def tiny_job(**flags):
 
 
 def chooser(gpu, host_gib, devices=1):
-    return Chooser(machine.Machine(gpu, devices, gpus.find(gpu).memory, int(host_gib * GIB)))
+    return Search(machine.Machine(gpu, devices, gpus.find(gpu).memory, int(host_gib * GIB)))
 
 
 @pytest.fixture
 def card(monkeypatch):
-    """An RTX 4090 behind a simulated driver, whose compiler needs `ratio` times the estimate."""
-    card = types.SimpleNamespace(free=RTX_4090 - GIB // 2, ratio=0.85, compiled=[], contexts=0)
+    """An RTX 4090 with so much `free`, whose compiler needs `ratio` times the estimate."""
+    card = follow_the_estimate(monkeypatch, 0.85)
+    card.free = RTX_4090 - GIB // 2
 
-    def report(free, total):
-        free.contents.value, total.contents.value = card.free, RTX_4090
-        return 0 if card.contexts else 201  # CUDA_ERROR_INVALID_CONTEXT
+    def look(host_bytes, fraction):
+        memory = gpus.GpuMemory(RTX_4090, card.free, fraction)
+        return machine.Machine("RTX 4090", 1, memory, host_bytes)
 
-    def push(change):
-        card.contexts += change
-
-    def compile_step(loss, blueprint, args, gpu):
-        options, shape = blueprint.options, args[0]["tokens"].shape
-        job = Job(loss.__self__, Settings(""), *shape)
-        streams, offloads = options.stream_params, options.offload_activations
-        layout = Layout("bfloat16", "", "", streams, 1, job.rows, offloads)
-        card.compiled.append(int(card.ratio * sum(layouts.device_use(job, layout, 1))))
-        sent = layouts.offloaded_bytes(job, layout, 1)
-        return planner.CompiledStep(card.compiled[-1], sent, sent, 0, 0, 0, 0, (), "")
-
-    def look(*args, look=machine.look):
-        with monkeypatch.context() as patch:
-            patch.setattr(jax, "local_devices", lambda: [device])
-            patch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.get)
-            return look(*args)
-
-    device = types.SimpleNamespace(platform="gpu", device_kind="RTX 4090", local_hardware_id=0)
-    driver = types.SimpleNamespace(
-        cuDeviceGet=lambda *_: 0,
-        cuDevicePrimaryCtxRetain=lambda *_: 0,
-        cuCtxPushCurrent_v2=lambda _: push(1),
-        cuCtxPopCurrent_v2=lambda _: push(-1),
-        cuMemGetInfo_v2=report,
-    )
     monkeypatch.setattr(machine, "look", look)
     monkeypatch.setattr(machine, "host_bytes", lambda: 1024 * GIB)
     monkeypatch.setattr(machine, "process_bytes", lambda **_: GIB)
     monkeypatch.setattr(machine, "before_jax_starts", lambda function, *args: function(*args))
-    monkeypatch.setattr(planner, "compile_step", compile_step)
     return card
 
 
@@ -109,7 +84,7 @@ def cpu(monkeypatch):
     [("64GiB", 64 * GIB), ("64 gb", 64e9), ("1.5T", 1536 * GIB), ("4096", 4096), (5e9, 5e9)],
 )
 def test_sizes_are_read(size, expected):
-    assert _machine.parse_bytes(size, "size") == expected
+    assert _host.parse_bytes(size, "size") == expected
 
 
 @pytest.mark.parametrize("size", ["", "GiB", "-1GiB", "1,5GiB", "64 bits", 0, True, float("nan")])
@@ -162,7 +137,7 @@ def test_a_grade_of_state_is_given_up_only_if_it_leaves_under_2_gib(host_gib, ro
     smaller = chooser("rtx4090", host_gib - 2)
     fitting = (
         grade
-        for grade in suggestions.STATE_DTYPES
+        for grade in STATE_DTYPES
         if smaller.choose(job_8b(batch_size=rows, state_dtype=grade)).fits()
     )
     assert choice.fits() and choice.layout.state_dtype == next(fitting, "int8")
@@ -184,7 +159,7 @@ def test_only_a_flag_lowers_the_precision_of_a_resumed_run(card):
     earlier = chooser("h100", 512).choose(job_8b(stream_params=False)).layout
     moved = decide(job_8b(host_memory=140 * GIB), 0, earlier)
     assert moved.layout.stream_params and moved.layout.state_dtype == "float32"
-    assert f"The checkpoint has {earlier}" in moved.describe()
+    assert f"The checkpoint has {earlier}" in here.describe(moved, earlier)
     exact = earlier._replace(dtype="float32")
     assert decide(job_8b(host_memory=512 * GIB), 0, exact).layout.dtype == "float32"
 
@@ -196,8 +171,8 @@ def test_only_a_flag_lowers_the_precision_of_a_resumed_run(card):
 
 def test_a_resumed_run_is_not_told_to_change_its_recipe():
     job, small = job_8b(1 << 18, batch_size=1), chooser("rtx4090", 62)
-    assert "--seq-len" in small.suggest(job)
-    assert "No change" in small.suggest(job, chooser("h200", 62).choose(job).layout)
+    assert "--seq-len" in advice.advise(small, job)
+    assert "No change" in advice.advise(small, job, chooser("h200", 62).choose(job).layout)
 
 
 @pytest.mark.parametrize("length", [512, 4096])
@@ -209,7 +184,6 @@ def test_the_pool_and_the_rings_fit_what_is_free_on_the_card(card, taken_gib, le
     assert choice.pool_bytes == card.compiled[-1] and len(card.compiled) <= 2
     assert choice.pool_bytes <= asked <= 1.1 * choice.pool_bytes + 1.01 * GIB
     assert choice.ring_bytes == GIB and asked + GIB <= card.free - 0.99 * GIB
-    assert not card.contexts
 
 
 def test_the_compiler_has_the_last_word(card):
@@ -219,6 +193,14 @@ def test_the_compiler_has_the_last_word(card):
     card.free, card.ratio, card.compiled = 18 * GIB, 1.3, []
     choice = decide(job, 0, None)
     assert choice.layout.accumulate == 2 and choice.fits() and len(card.compiled) == 2
+
+
+def test_a_resumed_run_leaves_its_layout_only_if_the_compiler_says_so(card):
+    job = job_8b(host_memory=62 * GIB)
+    earlier = decide(job, 0, None).layout
+    card.free, card.ratio = 11 * GIB, 0.5  # Far too little by the estimate.
+    assert not decide(job, 0, None).layout.continues(earlier)
+    assert decide(job, 0, earlier).layout == earlier
 
 
 def test_a_card_that_is_too_full_is_refused(card):
@@ -231,8 +213,8 @@ def test_the_estimate_decides_if_the_step_cannot_be_compiled_ahead(card, monkeyp
     def fail(*_):
         raise jax.errors.JaxRuntimeError("INTERNAL: no kernel")
 
-    monkeypatch.setattr(planner, "compile_step", fail)
-    assert "about 15.1 GiB" in decide(job_8b(host_memory=62 * GIB), 0, None).describe()
+    monkeypatch.setattr(dry_run, "compile_step", fail)
+    assert "about 15.1 GiB" in here.describe(decide(job_8b(host_memory=62 * GIB), 0, None))
     assert "no kernel" in capsys.readouterr().err
 
 
@@ -250,16 +232,17 @@ def test_the_users_own_fraction_is_kept_and_must_leave_space_for_the_rings(card,
 @pytest.mark.slow
 def test_the_step_compiles_from_shapes_for_the_devices_that_are_here():
     job = tiny_job(transfer="direct")
-    here = machine.Machine("here", jax.local_device_count(), None, None)
-    choice = Chooser(here, compiles=True).choose(job)
+    found = machine.Machine("here", jax.local_device_count(), None, None)
+    choice = Search(found, compiles=True).choose(job)
     assert choice.is_compiled and 4 * estimate.parameters(job.model) < choice.pool_bytes < 1 << 24
 
 
 @pytest.mark.parametrize("kernel", ["6.8.0-generic", "6.6.87.2-microsoft-standard-WSL2"])
+@pytest.mark.cpu_backend("a GPU's count has the baseline of CUDA too")
 def test_the_hosts_refusal_says_how_much_to_free(kernel, cpu, tmp_path, monkeypatch):
     (tmp_path / "proc/sys/kernel").mkdir(parents=True)
     (tmp_path / "proc/sys/kernel/osrelease").write_text(kernel)
-    monkeypatch.setattr(_machine, "ROOT", tmp_path)
+    monkeypatch.setattr(_host, "ROOT", tmp_path)
     params = {"w": jax.ShapeDtypeStruct((1 << 15, 1 << 15), "float32")}
     blueprint = Blueprint(params, jaxoffload.cpu_adam(), Options())
 
@@ -292,12 +275,12 @@ def test_the_hosts_refusal_says_how_much_to_free(kernel, cpu, tmp_path, monkeypa
 )
 def test_the_suggestion_is_the_smallest_change(host_gib, flags, expected):
     job, small = job_8b(**flags), chooser("rtx4090", host_gib)
-    assert not small.choose(job).fits() and expected in small.suggest(job)
+    assert not small.choose(job).fits() and expected in advice.advise(small, job)
 
 
 def test_suggested_rows_are_the_longest_that_fit():
     job, small = job_8b(1 << 19, batch_size=1), chooser("rtx4090", 512)
-    length = int(re.search(r"is --seq-len (\d+):", small.suggest(job))[1])
+    length = int(re.search(r"is --seq-len (\d+):", advice.advise(small, job))[1])
     choices = [small.choose(job._replace(length=n)) for n in (length, length + 128)]
     assert [choice.fits() for choice in choices] == [True, False]
 
@@ -305,16 +288,16 @@ def test_suggested_rows_are_the_longest_that_fit():
 @pytest.mark.parametrize(
     "gib, transfer, expected",
     [
-        (18, "direct", "With state_dtype='bfloat16' "),
-        (13, "direct", "With state_dtype='int8' "),
-        (10, "direct", "With state_dir='DIRECTORY' "),
+        (18, "direct", "is state_dtype='bfloat16':"),
+        (13, "direct", "is state_dtype='int8':"),
+        (10, "direct", "is state_dir='DIRECTORY':"),
         (5, "direct", "No change"),
-        (24, "pinned", f"With {pool.SETTING}=7 "),
+        (24, "pinned", f"is {pool.SETTING}=7:"),
     ],
 )
 def test_plan_suggests_options_for_the_host(gib, transfer, expected, monkeypatch):
-    step = planner.CompiledStep(GIB, 0, 0, 0, 0, 0, 0, (), "")
-    monkeypatch.setattr(planner, "compile_step", lambda *_: step)
+    step = dry_run.CompiledStep(GIB, Needs())
+    monkeypatch.setattr(dry_run, "compile_step", lambda *_: step)
     params = {"w": jax.ShapeDtypeStruct((1 << 15, 1025 << 5), "float32")}
     options = {"transfer": transfer, "host_memory": gib * GIB, "quiet": True}
     result = jaxoffload.plan(problems.loss, params, jaxoffload.cpu_adam(), **options)
@@ -333,7 +316,7 @@ def test_plan_names_the_extra_that_it_needs(tmp_path, monkeypatch, capsys):
 @pytest.mark.compiler
 @pytest.mark.slow
 def test_the_headline():
-    report = planning.report(job_8b(gpu="rtx4090", host_memory=62 * GIB))
+    report = forecast.forecast(job_8b(gpu="rtx4090", host_memory=62 * GIB))
     result = json.loads(json.dumps(report.as_json()))
     assert result["fits"] and result["parameters"] == 8_030_261_248 and not result["disk_bytes"]
     assert result["device_bytes"] <= 18 * GIB and result["attention"] == "blockwise"
@@ -356,14 +339,16 @@ def test_the_headline():
 
 
 @pytest.mark.compiler
-@pytest.mark.huge
+@pytest.mark.slow
 def test_the_suggestion_of_a_plan_is_compiled(tmp_path):
     """It is also the headline in 40 GiB, with a disk."""
     flags = {"stream_params": False, "accumulate": 1, "state_dir": tmp_path / "state"}
     flags["offload_activations"] = False
-    report = planning.report(job_8b(gpu="rtx4090", host_memory=40 * GIB, **flags))
+    report = forecast.forecast(job_8b(gpu="rtx4090", host_memory=40 * GIB, **flags))
     assert not report.plan.fits and not report.as_json()["fits_device"]
-    assert "It does not fit the GPU" in str(report) and "blockwise attention" in str(report)
+    assert str(report).startswith("It does not fit the GPU") and "blockwise attention" in str(
+        report
+    )
     needs = r"fits is --stream-params: then each device needs (\S+) GiB and the host (\S+) GiB"
     device, host = map(float, re.search(needs, str(report)).groups())
     assert device <= 18 and host <= 40 and not (tmp_path / "state").exists()
@@ -371,13 +356,13 @@ def test_the_suggestion_of_a_plan_is_compiled(tmp_path):
 
 @pytest.mark.compiler
 @pytest.mark.parametrize(
-    "gpu", ["l4", *(pytest.param(x, marks=pytest.mark.huge) for x in ("rtx3090", "a10"))]
+    "gpu", ["l4", *(pytest.param(x, marks=pytest.mark.slow) for x in ("rtx3090", "a10"))]
 )
 def test_the_command_plans_with_the_trainers_options(gpu, tmp_path, capsys, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(llm_models.LLAMA))
-    steps, compile_step = [], planner.compile_step
+    steps, compile_step = [], dry_run.compile_step
     monkeypatch.setattr(
-        planner, "compile_step", lambda *x: steps.append(compile_step(*x)) or steps[0]
+        dry_run, "compile_step", lambda *x: steps.append(compile_step(*x)) or steps[0]
     )
     assert __main__.main(["plan", "--model", str(tmp_path), "--json", "--gpu", gpu]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -392,7 +377,7 @@ def test_the_command_plans_with_the_trainers_options(gpu, tmp_path, capsys, monk
 def test_host_memory_decides_whether_a_plan_fits():
     arguments = problems.loss, problems.weights(), jaxoffload.cpu_adam(), *problems.batches(1)
     result = jaxoffload.plan(*arguments, host_memory="1GiB", quiet=True)
-    assert result.fits_device and not result.fits and "No change of options fits" in str(result)
+    assert result.fits_device and not result.fits and "No change of settings" in str(result)
 
 
 @pytest.mark.slow

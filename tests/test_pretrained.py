@@ -11,7 +11,8 @@ import safetensors.numpy
 import files
 import gpt
 import train_gpt_flax
-from jaxoffload.llm import InputError, exporting
+from jaxoffload.llm import InputError
+from jaxoffload.llm.hub import exporting
 from llm_models import LLAMA
 from support import assert_same_bits, quick_compiles
 

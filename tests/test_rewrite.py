@@ -137,3 +137,56 @@ def test_nnx_scan(route):
 
     loss = lambda params, x: jnp.mean(forward(x, nnx.merge(graph, params, copy=True)) ** 2)
     assert check_gradient(loss, params, np.eye(4, WIDTH, dtype=np.float32), **route) == []
+
+
+def nested(params, x, order, remat):
+    """Layers of experts: a scan over the first axis, and within it one over the second."""
+
+    def expert(h, w):
+        return h + jnp.tanh(h @ w), None
+
+    def layer(h, weights):
+        h, _ = jax.lax.scan(remat(expert), h @ weights["mixer"], weights["experts"], reverse=True)
+        return h, None
+
+    stacks = {"mixer": params["mixer"], "experts": params["experts"].transpose(order)}
+    return jnp.mean(jax.lax.scan(remat(layer), x, stacks)[0] ** 2)
+
+
+@pytest.mark.parametrize("remat", [jax.checkpoint, lambda f: f], ids=["remat", "plain"])
+@pytest.mark.parametrize(
+    "shape, order, most",
+    [
+        ((3, 4, 8, 8), (0, 1, 2, 3), 64),
+        ((4, 3, 8, 8), (1, 0, 3, 2), 64),
+        ((3, 8, 4, 8), (0, 2, 1, 3), 64),
+        ((8, 3, 8, 4), (1, 3, 0, 2), 256),  # An expert would need rows of two pitches.
+    ],
+)
+def test_a_scan_in_a_scan_streams_its_own_slices(shape, order, most, remat):
+    rng = np.random.default_rng(0)
+    params = {"mixer": rng.normal(0, 0.4, (3, 8, 8)), "experts": rng.normal(0, 0.2, shape)}
+    params, x = jax.tree.map(np.float32, (params, rng.normal(size=(4, 8))))
+    loss = lambda params, x: nested(params, x, order, remat)
+    assert check_gradient(loss, params, x, **ROUTES[-1]) == []
+    with jaxoffload.Trainer(loss, params, jaxoffload.cpu_adam(), **ROUTES[-1]) as trainer:
+        trainer.step(x)
+        transfers = trainer._pipeline.program.route.fence.schedule.transfers
+    assert max(transfer.rows * transfer.width for transfer in transfers) == most
+
+
+def test_the_layers_of_a_period_cross_one_by_one():
+    def loss(params, x):
+        def period(h, layers):
+            for w in layers:
+                h = jax.checkpoint(lambda h, w: jnp.tanh(h @ w))(h, w)
+            return h, None
+
+        return jax.lax.scan(period, x, params)[0].sum()
+
+    params = [np.full((2, 8, 8), 0.1 * i, np.float32) for i in (1, 2)]
+    with jaxoffload.Trainer(loss, params, jaxoffload.cpu_adam(), **ROUTES[-1]) as trainer:
+        trainer.step(np.ones((1, 8), jnp.bfloat16))
+        transfers = trainer._pipeline.program.route.fence.schedule.transfers
+    moves = [f"{'get' if x.term < 0 else 'put'} {x.leaf}" for x in transfers]
+    assert moves == 2 * ["get 0", "get 1"] + 2 * ["get 1", "put 1", "get 0", "put 0"]

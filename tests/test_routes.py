@@ -9,7 +9,7 @@ import jaxoffload
 import problems
 from jaxoffload import __main__, doctor
 from jaxoffload.ffi import calls, lowering
-from jaxoffload.planner import compiler
+from jaxoffload.fit import compiler
 from support import assert_close
 
 HAS_CUDA_HANDLER = jax.__version_info__ >= (0, 11)

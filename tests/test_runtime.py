@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxoffload import _machine
+from jaxoffload import _host
 from support import run_code
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -44,7 +44,7 @@ def test_threads_follow_the_affinity_mask():
     from jaxoffload import kernel
 
     cores = os.sched_getaffinity(0)
-    assert kernel.num_threads() == min(len(cores), _machine.cpu_quota() or len(cores))
+    assert kernel.num_threads() == min(len(cores), _host.cpu_quota() or len(cores))
     os.sched_setaffinity(0, {min(cores)})
     try:
         assert kernel.num_threads() == 1
@@ -82,7 +82,7 @@ def fake_system(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(_machine, "ROOT", tmp_path)
+    monkeypatch.setattr(_host, "ROOT", tmp_path)
     write({"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n"})
     return write
 
@@ -91,7 +91,7 @@ def fake_system(tmp_path, monkeypatch):
 def test_the_cache_of_zfs_counts_as_free_down_to_its_minimum(fake_system, size, spare):
     table = f"9 1 0x01 147 39984\nname type data\nc_min 4 2000\nsize 4 {size}\nl2_size 4 77\n"
     fake_system({"proc/spl/kstat/zfs/arcstats": table})
-    assert _machine.memory_limit()[0] == 8000 * 1024 + spare
+    assert _host.memory_limit()[0] == 8000 * 1024 + spare
 
 
 def test_limits_of_cgroup_v2_ancestors(fake_system):
@@ -105,8 +105,8 @@ def test_limits_of_cgroup_v2_ancestors(fake_system):
             "sys/fs/cgroup/job/step/memory.max": "max\n",
         }
     )
-    assert _machine.cpu_quota() == 3
-    assert _machine.memory_limit()[0] == 4000
+    assert _host.cpu_quota() == 3
+    assert _host.memory_limit()[0] == 4000
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_the_lower_of_a_cgroups_two_memory_limits_counts(fake_system, high, left
             "sys/fs/cgroup/job/memory.stat": "anon 1000\nfile 700\nshmem 200\n",
         }
     )
-    available, cause = _machine.memory_limit()
+    available, cause = _host.memory_limit()
     assert available == left and f"memory.{file}" in cause
 
 
@@ -137,10 +137,10 @@ def test_limits_of_a_cgroup_v1_container(fake_system):
             ),
         }
     )
-    assert _machine.cpu_quota() == 1
-    assert _machine.memory_limit()[0] == 7000 - 300 - 500
+    assert _host.cpu_quota() == 1
+    assert _host.memory_limit()[0] == 7000 - 300 - 500
 
 
 def test_no_cgroup_limits(fake_system):
-    assert _machine.cpu_quota() is None
-    assert _machine.memory_limit() == (8000 * 1024, "the host's available memory")
+    assert _host.cpu_quota() is None
+    assert _host.memory_limit() == (8000 * 1024, "the host's available memory")

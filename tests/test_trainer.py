@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import jaxoffload
 from jaxoffload import Delay
 from jaxoffload.device import pinned
-from jaxoffload.engine import progress
+from jaxoffload.engine import assembly, progress
 from problems import batches, grad, loss, optax_loop, state_of, train, trainer, weights
 from support import assert_close, assert_same_bits
 
@@ -283,7 +283,7 @@ def test_arguments_are_not_cast():
     )
 
 
-def test_failed_pinning_says_why_and_uses_callbacks(monkeypatch):
+def test_failed_pinning_says_why_and_takes_the_next_route(monkeypatch):
     def refuse(*_):
         raise RuntimeError("RESOURCE_EXHAUSTED: out of pinned memory")
 
@@ -291,9 +291,15 @@ def test_failed_pinning_says_why_and_uses_callbacks(monkeypatch):
     monkeypatch.setattr(pinned.PinnedRoute, "stage", refuse)
     with pytest.warns(UserWarning, match="2.0 KiB.*HOST_MEMORY_LIMIT_GB.*RESOURCE_EXHAUSTED"):
         ours = trainer(transfer="pinned")
+    assert ours.transfer == "direct"
+    assert_same_bits(state_of(train(ours, batches(3))), want)
+
+    monkeypatch.setitem(assembly.TRIALS, "direct", refuse)
+    with pytest.warns(UserWarning, match="Using transfer"):
+        ours = trainer(transfer="pinned")
     assert ours.transfer == "callback"
     assert_same_bits(state_of(train(ours, batches(3))), want)
-    with pytest.raises(MemoryError, match="stream_params"):
+    with pytest.raises(MemoryError, match="stream_params"), pytest.warns(UserWarning):
         trainer(transfer="pinned", stream_params=True)
 
 
@@ -302,7 +308,7 @@ def test_pinned_memory_that_ignores_writes_is_found_out(monkeypatch):
     copied = lambda array, layout: type(v := view(array, layout))([v.pieces[0].copy()], layout)
     monkeypatch.setattr(pinned, "_view", copied)
     with pytest.warns(UserWarning, match="did not come back"):
-        assert trainer(transfer="pinned").transfer == "callback"
+        assert trainer(transfer="pinned").transfer == "direct"
 
 
 @pytest.mark.parametrize(
@@ -346,6 +352,7 @@ def test_bad_loss_is_explained(loss_fn, has_aux, message):
         trainer(None, loss_fn, has_aux=has_aux).step()
 
 
+@pytest.mark.cpu_backend("on a GPU the count has the slack of the pinned pool too")
 def test_a_model_too_large_for_the_host_is_refused_with_the_bytes_needed():
     huge = {"w": np.broadcast_to(np.float32(0), (10**6, 10**6))}
     on_device = 2 * (jax.default_backend() == "cpu")

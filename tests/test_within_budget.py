@@ -17,8 +17,9 @@ import jaxoffload
 import llm_models
 from jaxoffload import llm
 from jaxoffload.checkpoint import files, reader
-from jaxoffload.llm import exporting, lazy, storage
-from jaxoffload.llm.source import WEIGHTS, Source
+from jaxoffload.llm import lazy
+from jaxoffload.llm.hub import documents, exporting, storage
+from jaxoffload.llm.hub.source import WEIGHTS, Source
 from jaxoffload.state import arrays, block_file, boxes
 from jaxoffload.state.partition import Partition
 from support import assert_same_bits
@@ -138,7 +139,7 @@ def test_a_split_covers_its_box_in_order(shape, most):
 def test_a_lazy_stack_fills_any_partition(spec, most):
     want = np.arange(3 * 5 * 6, dtype=np.float32).reshape(3, 5, 6)
     layers = [lambda begin, end, x=x: x.ravel()[begin:end] for x in want]
-    mesh = jax.make_mesh((3,), ("data",), devices=jax.devices()[:3])
+    mesh = jax.make_mesh((3,), ("data",), devices=jax.devices("cpu")[:3])
     array = arrays.HostArray.zeros(Partition(want.shape, mesh, spec), np.float32)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arrays, "PART_ELEMENTS", most)
@@ -153,7 +154,7 @@ def test_an_untrained_tensor_of_any_dtype_is_passed_on_aligned(tmp_path, monkeyp
     safetensors.numpy.save_file(given, tmp_path / WEIGHTS)
     model = llm.describe(llm_models.LLAMA)
     model.storage.untrained.update({x.key: x for x in storage.list_tensors([tmp_path / WEIGHTS])})
-    exporting.write_description(tmp_path / "out", model, TOKENIZER)
+    exporting.write_description(tmp_path / "out", model, documents.of_tokenizer(model, TOKENIZER))
     assert_same_bits(
         safetensors.numpy.load_file(path := tmp_path / "out" / exporting.UNTRAINED), given
     )

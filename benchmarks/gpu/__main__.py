@@ -22,6 +22,7 @@ Findings = dict[str, Any]
 LOOP_ROUTES = ("optax", "recipe", "dropin")
 TRAINER_ROUTES = ("synchronous", "delayed", "streamed", "direct", "hidden", "packed")
 PARTS = (
+    "llama",  # It gives the figures that matter most, so it must not wait for the rest.
     "parity",
     *(f"planned {route}" for route in TRAINER_ROUTES),
     "capped optax",
@@ -34,7 +35,6 @@ PARTS = (
     "tiles batch",
     "tiles row",
     "disk",
-    "llama",
 )
 EXTRA = ("training compact", "training callback")
 CHILD = [sys.executable, "-m", "benchmarks.gpu.parts"]

@@ -22,9 +22,8 @@ from jaxoffload import llm
 from jaxoffload.device import direct
 from jaxoffload.engine import memory
 from jaxoffload.engine.blueprint import Blueprint
-from jaxoffload.finetune import machine
-from jaxoffload.llm import tiles as tiling
-from jaxoffload.planner import compiler, gpus
+from jaxoffload.fit import compiler, gpus, machine
+from jaxoffload.llm.network import tiles as tiling
 from jaxoffload.state.stores import Tier, total_bytes
 
 Findings = dict[str, Any]

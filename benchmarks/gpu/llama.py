@@ -22,15 +22,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoffload import _machine, llm
+from jaxoffload import _host, llm
 from jaxoffload._types import PyTree
-from jaxoffload.finetune import machine, training
-from jaxoffload.finetune.choice import Choice, Chooser
-from jaxoffload.finetune.layouts import Job, Layout
-from jaxoffload.finetune.packing import Batch
+from jaxoffload.finetune.data.packing import Batch
+from jaxoffload.finetune.run import training
 from jaxoffload.finetune.settings import parse
-from jaxoffload.planner import gpus
-from jaxoffload.planner.gpus import FRACTION_SETTING
+from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.fit import gpus, machine
+from jaxoffload.fit.gpus import FRACTION_SETTING
+from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.search import Choice, Search
+from jaxoffload.llm import lazy
 
 Findings = dict[str, Any]
 
@@ -47,7 +49,7 @@ PRESETS = {
 OFFSETS = 1 << 20
 PACKED_BYTES = 7  # Of the host, for each parameter in that layout.
 SPARE_BYTES = 2 << 30
-BUDGET_SECONDS = 540  # After the second step, none begins that would end later.
+BUDGET_SECONDS = 300  # After the second step, none begins that would end later.
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class RandomWeight:
 def random_params(model: llm.Model) -> PyTree:
     params = model.random_params()
     size = model.config.width * model.config.all_layers[0].mlp_width + OFFSETS
-    stretch = np.asarray(llm.lazy.uniform((size,), np.float32, [0]))
+    stretch = np.asarray(lazy.uniform((size,), np.float32, [0]))
     seeds = iter(range(len(jax.tree.leaves(params))))
     quick = lambda leaf, is_matrix: (
         RandomWeight(leaf.shape, stretch, next(seeds)) if is_matrix else leaf
@@ -97,7 +99,7 @@ def decide(job: Job) -> tuple[machine.Machine, Choice]:
     found, card = machine.look(None, None), gpus.find(job.settings.gpu)
     memory = min(card.memory, found.gpu_memory or card.memory, key=lambda x: x.free)
     planned_for = machine.Machine(card.name, 1, memory, job.settings.host_memory)
-    return found, Chooser(planned_for).choose(job)
+    return found, Search(planned_for).choose(job)
 
 
 def cap(found: machine.Machine, choice: Choice) -> None:
@@ -149,20 +151,20 @@ def train(job: Job, choice: Choice, deadline: float) -> Findings:
     began = time.perf_counter()
 
     def say(text: str) -> None:
-        resident = _machine.format_bytes(_machine.resident_bytes())
+        resident = _host.format_bytes(_host.resident_bytes())
         print(f"{time.perf_counter() - began:6.1f} s, {resident} resident: {text}", flush=True)
 
     layout, device = choice.layout, jax.local_devices()[0]
     attention = job.model.attention_for(job.length, layout.dtype)
     say(f"{device.device_kind}, {attention} attention, {layout}, {choice.environment}")
     findings: Findings = layout._asdict() | {"attention": attention, "device": device.device_kind}
-    findings["baseline_bytes"] = _machine.resident_bytes()
+    findings["baseline_bytes"] = _host.resident_bytes()
     batches, steps = [random_batch(job, layout.rows)] * layout.accumulate, job.settings.steps or 1
-    with training.start(job, layout, random_params(job.model), steps, choice.budget) as trainer:
+    with training.start(job, choice, random_params(job.model), steps) as trainer:
         say("the Trainer is ready")
         findings["transfer"], losses, ends = trainer.transfer, [], [time.perf_counter()]
         for step in range(1, steps + 1):
-            record = training.update(trainer, batches)
+            record = training.update(trainer, job.objective, batches)
             losses.append(record["loss"])
             ends.append(time.perf_counter())
             say(f"step {step} took {ends[-1] - ends[-2]:.2f} s, loss {losses[-1]:.4f}")

@@ -22,8 +22,8 @@ from benchmarks.gpu.llama import run as train_llama
 from benchmarks.gpu.workload import CLIP_NORM, TRAINER_OPTIONS, Workload, require_route
 from jaxoffload._compat import xla_gpu
 from jaxoffload.ffi import lowering
-from jaxoffload.finetune.machine import host_bytes
-from jaxoffload.planner import compiler
+from jaxoffload.fit import compiler
+from jaxoffload.fit.machine import host_bytes
 
 Findings = dict[str, Any]
 WARM_UP_STEPS, TIMED_STEPS = 3, 6

@@ -11,7 +11,7 @@ import optax
 import gpt
 import jaxoffload
 from jaxoffload.engine.blueprint import Blueprint
-from jaxoffload.model.options import Options
+from jaxoffload.spec.options import Options
 from train_gpt_flax import OptaxLoop
 
 RATE, CLIP_NORM = 1e-4, 1.0

@@ -40,3 +40,13 @@ def jit_for(platform: str | None) -> Callable[..., jax.stages.Wrapped]:
 def keeping_loops() -> contextlib.AbstractContextManager[None]:
     """A loop traced in this context stays a loop, even if it runs only once."""
     return set_xla_metadata(**{"skip-simplify-while-loops_trip-count-one": "true"})
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or is_out_of_pinned_memory(error)
+
+
+def is_out_of_pinned_memory(error: BaseException) -> bool:
+    """As against the device's own. XLA pins from its pool, and a few bytes for each loop."""
+    signs = ("Out of host memory", "xla_gpu_host_bfc", ") of pinned host memory")
+    return any(sign in str(error) for sign in signs)

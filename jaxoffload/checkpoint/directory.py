@@ -18,7 +18,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from jaxoffload import _machine
+from jaxoffload import _host
 from jaxoffload._cluster import Cluster, PeerError
 from jaxoffload._types import PyTree
 from jaxoffload.checkpoint import extras, format1, format2, manifest, reader
@@ -109,7 +109,7 @@ def open_newest(
     directory: str | os.PathLike[str], cluster: Cluster, uncached: bool = False
 ) -> Checkpoint:
     """Opens the checkpoint that `directory` is, or the newest in it. All processes call it."""
-    root, opened = _machine.local_path(directory, "checkpoints"), []
+    root, opened = _host.local_path(directory, "checkpoints"), []
     path = Path(cluster.together(lambda: str(newest(root)))[0])
     cluster.together(lambda: opened.append(manifest.read(path, uncached)))
     return opened[0]
@@ -132,7 +132,7 @@ def save(
     folders and deletes anything, and its `metadata`, `extra` and unpartitioned arrays are stored.
     With `uncached`, little of the checkpoint stays in the page cache.
     """
-    root, arrays = _machine.local_path(directory, "checkpoints"), dict(arrays)
+    root, arrays = _host.local_path(directory, "checkpoints"), dict(arrays)
     contents, is_first = {"metadata": metadata}, cluster.rank == 0
     holding = contextlib.ExitStack()
 
@@ -179,7 +179,7 @@ def save(
         failure = OSError(f"cannot save to {root}; earlier checkpoints are whole: {error}")
         failure.errno = getattr(error, "errno", None)
         raise failure from (None if isinstance(error, OSError) else error)
-    _machine.return_freed_memory()
+    _host.return_freed_memory()
     return path
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 import numpy as np
 
-from jaxoffload import _machine
+from jaxoffload import _host
 from jaxoffload.state.block_file import BLOCK, scratch_bytes
 
 log = logging.getLogger("jaxoffload")
@@ -83,7 +83,7 @@ def flush(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in _machine.UNSUPPORTED:
+        if error.errno not in _host.UNSUPPORTED:
             raise
     finally:
         os.close(descriptor)
@@ -99,7 +99,7 @@ def locked(path: Path, refusal: Exception) -> Iterator[None]:
     except filelock.Timeout:
         raise refusal from None
     except OSError as error:
-        if error.errno not in _machine.UNSUPPORTED:
+        if error.errno not in _host.UNSUPPORTED:
             raise
         _warn_of_no_locks(path.parent)
     try:

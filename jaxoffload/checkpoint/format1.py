@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxoffload import _machine
+from jaxoffload import _host
 from jaxoffload.checkpoint.files import File, as_bytes
 from jaxoffload.checkpoint.reader import Checkpoint, Json, as_box, damage
 from jaxoffload.state import boxes
@@ -91,7 +91,7 @@ class Format1(Checkpoint):
     def _read(self, name: str, block: Block) -> np.ndarray:
         import tensorstore  # Only those who have an old checkpoint pay for the import.
 
-        _machine.return_freed_memory()
+        _host.return_freed_memory()
         part = self.path / block.part
         try:
             with _plain_path(part / DATABASE) as path:

@@ -7,7 +7,6 @@ write these files, since it needs every tensor in memory at once, and gives no c
 
 import contextlib
 import functools
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ import xxhash
 from jaxoffload import _threads
 from jaxoffload.checkpoint import reader
 from jaxoffload.checkpoint.files import File, as_bytes
+from jaxoffload.checkpoint.header import Entry, lay_out
 from jaxoffload.checkpoint.reader import Checkpoint, Json, as_box, damage
 from jaxoffload.state import boxes
 from jaxoffload.state.arrays import Chunk, LocalArray
@@ -176,23 +176,20 @@ def _write_shard(file: File, arrays: Mapping[str, LocalArray]) -> Json:
 
 def _lay_out(shard: str, arrays: Mapping[str, LocalArray]) -> tuple[bytes, list[Piece], int]:
     """The file's header, where each piece goes, and the file's size."""
-    table, pieces, end = {}, [], 0
+    entries, places = {}, {}
     for name, array in arrays.items():
         dtype = array.dtype
+        as_is = dtype.name in DTYPES or dtype.itemsize == 1
         for box in reader.regions(array):
             spans = ",".join(f"{start}:{stop}" for start, stop in box)
-            as_is = dtype.name in DTYPES or dtype.itemsize == 1
-            pieces.append(Piece(name, box, dtype.itemsize, shard, end))
-            table[name if box == boxes.whole(array.shape) else f"{name}@{spans}"] = {
-                "dtype": DTYPES.get(dtype.name, "U8"),
-                "shape": boxes.extent(box) + (() if as_is else (dtype.itemsize,)),
-                "data_offsets": (end, end := end + boxes.volume(box) * dtype.itemsize),
-            }
-    text = json.dumps(table).encode()
-    text += b" " * (-(8 + len(text)) % PAGE_BYTES)
-    header = len(text).to_bytes(8, "little") + text
-    pieces = [piece._replace(offset=piece.offset + len(header)) for piece in pieces]
-    return header, pieces, len(header) + end
+            key = name if box == boxes.whole(array.shape) else f"{name}@{spans}"
+            shape = boxes.extent(box) + (() if as_is else (dtype.itemsize,))
+            size = boxes.volume(box) * dtype.itemsize
+            entries[key] = Entry(DTYPES.get(dtype.name, "U8"), shape, size)
+            places[key] = name, box, dtype.itemsize
+    header, starts = lay_out(entries, PAGE_BYTES)
+    pieces = [Piece(*place, shard, starts[key]) for key, place in places.items()]
+    return header, pieces, len(header) + sum(entry.nbytes for entry in entries.values())
 
 
 class Shard:

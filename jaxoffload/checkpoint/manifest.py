@@ -2,10 +2,10 @@
 
 import json
 import math
-import os
 import zlib
 from pathlib import Path
 
+from jaxoffload.checkpoint.files import flush
 from jaxoffload.checkpoint.format1 import Format1
 from jaxoffload.checkpoint.format2 import Format2
 from jaxoffload.checkpoint.reader import MANIFEST, Checkpoint, CheckpointError, Json
@@ -24,8 +24,7 @@ def write(folder: Path, contents: Json) -> None:
     document = {"format_version": FORMAT_VERSION, "crc32": _crc32(contents), "contents": contents}
     with (folder / MANIFEST).open("xb") as file:
         file.write(json.dumps(document).encode())
-        file.flush()
-        os.fsync(file)
+    flush(folder / MANIFEST)
 
 
 def read(folder: Path, uncached: bool = False) -> Checkpoint:

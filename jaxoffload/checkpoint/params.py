@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxoffload import _machine, _trees
+from jaxoffload import _host, _trees
 from jaxoffload._types import PyTree
 from jaxoffload.checkpoint import manifest
 from jaxoffload.checkpoint.directory import newest
@@ -96,7 +96,7 @@ def read_params(directory: str | os.PathLike[str], like: PyTree = None) -> PyTre
         FileNotFoundError: There is no checkpoint.
         CheckpointError: It is damaged, or lacks a leaf of `like`, or has it in another shape.
     """
-    checkpoint = manifest.read(newest(_machine.local_path(directory, "checkpoints")), uncached=True)
+    checkpoint = manifest.read(newest(_host.local_path(directory, "checkpoints")), uncached=True)
     names = [name for name in checkpoint.types if name.startswith(GROUP)]
     checkpoint.hold(names)
     if like is None:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxoffload import _machine, _threads
+from jaxoffload import _host, _threads
 from jaxoffload.state import boxes
 from jaxoffload.state.arrays import LocalArray
 from jaxoffload.state.boxes import Box
@@ -100,7 +100,7 @@ class Checkpoint(abc.ABC):
         )
         _threads.for_each(fill, tasks, self.threads)
         self.release()
-        _machine.return_freed_memory()
+        _host.return_freed_memory()
 
     def refuse(self, problems: Sequence[str]) -> None:
         """Raises if there is any way in which the checkpoint does not match."""

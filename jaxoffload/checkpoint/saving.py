@@ -23,8 +23,8 @@ from jaxoffload.engine.host_state import HostState
 from jaxoffload.engine.pipeline import Pipeline
 from jaxoffload.engine.progress import LossScale, Norms, Progress, Window
 from jaxoffload.engine.weights import Snapshot
-from jaxoffload.model.leaves import Leaf
-from jaxoffload.model.options import Options
+from jaxoffload.spec.leaves import Leaf
+from jaxoffload.spec.options import Options
 from jaxoffload.state import boxes
 from jaxoffload.state.arrays import LocalArray, Reader
 from jaxoffload.state.boxes import Box

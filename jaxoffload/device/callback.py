@@ -1,4 +1,4 @@
-"""The portable route: host callbacks and copies to the CPU device, with no pinned memory."""
+"""The portable route: host callbacks and copies to the CPU device, through pageable memory."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,6 +12,8 @@ from jax.interpreters import mlir
 from numpy.typing import DTypeLike
 
 from jaxoffload._compat import internals
+from jaxoffload._types import PyTree
+from jaxoffload.device.launch import Launch
 from jaxoffload.device.route import GradientBuffer, Gradients, JaxRoute, Staged, by_device
 from jaxoffload.state.arrays import HostArray
 from jaxoffload.state.partition import Partition
@@ -25,8 +27,7 @@ class CallbackRoute(JaxRoute):
     name: ClassVar[str] = "callback"
 
     def __init__(self, partitions: Sequence[Partition], dtype: DTypeLike) -> None:
-        super().__init__(partitions)
-        self.dtype = dtype
+        super().__init__(partitions, dtype)
         self.arriving: list[HostArray] = []
 
     def to_host(self, leaf: int, pieces: jax.Array, layer: jax.Array | None) -> jax.Array:
@@ -53,8 +54,9 @@ class CallbackRoute(JaxRoute):
         partition = self.partitions[leaf]
         return None if _by_callback(partition) else partition.host_sharding()
 
-    def expect(self, buffer: GradientBuffer | None) -> None:
+    def run_step(self, launch: Launch, buffer: GradientBuffer | None) -> PyTree:
         self.arriving[:] = [HostArray.zeros(partition, self.dtype) for partition in self.partitions]
+        return launch()
 
     def receive(self, results: Sequence[jax.Array]) -> Gradients:
         jax.block_until_ready(results)

@@ -6,9 +6,9 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self, TypeAlias
+from typing import ClassVar, Self
 
 import jax
 import numpy as np
@@ -16,18 +16,20 @@ from jax.stages import Wrapped
 from numpy.typing import DTypeLike
 
 from jaxoffload._compat.xla_gpu import jit_for
-from jaxoffload._machine import format_bytes
+from jaxoffload._host import format_bytes
 from jaxoffload._types import Device, PyTree
-from jaxoffload.device.rewrite import Streamed
-from jaxoffload.device.route import GradientBuffer, Gradients, Launch, Route, Staged
+from jaxoffload.device.launch import Launch
+from jaxoffload.device.route import ByTeam, Fence, GradientBuffer, Gradients, Rings, Route, Staged
 from jaxoffload.device.schedule import DirectTransport, TransferSchedule
+from jaxoffload.device.transport import Streamed
 from jaxoffload.ffi import calls
 from jaxoffload.kernel import link
-from jaxoffload.kernel.memory import private_pages
-from jaxoffload.model.leaves import Leaf, ModelTree
+from jaxoffload.kernel.pages import private_pages
+from jaxoffload.spec.leaves import Leaf, ModelTree
 from jaxoffload.state.arrays import Chunk, HostArray
 from jaxoffload.state.block_file import BLOCK
 from jaxoffload.state.partition import Partition
+from jaxoffload.state.stores import Batch, Order
 
 # Transfers overlap with compute if a ring holds one layer, so it takes this share of the weights.
 RING_SHARE = 16
@@ -38,62 +40,56 @@ PIN_BYTES = 1 << 30
 
 ABSENT = np.zeros(0, np.float32)  # What a program takes in place of a streamed leaf.
 
-ByTeam: TypeAlias = Callable[[Callable[[list[int]], None]], object]  # As `CoreTeams.run`.
-
 # A custom call finds its link by its device, so Trainers on several threads take turns there.
 _turns: dict[Device, threading.Lock] = collections.defaultdict(threading.Lock)
-
-
-class Rings(NamedTuple):
-    """Their bytes on each device. The host has a pinned twin of `down`."""
-
-    up: int = 0
-    down: int = 0
-
-    @classmethod
-    def of(cls, trained: int, streamed: int, most: int | None = None) -> Self:
-        """For so many bytes of weights on each device's behalf. Neither is to exceed `most`."""
-
-        def ring(weights: int) -> int:
-            size = min(-(-weights // RING_SHARE), MOST_RING_BYTES, most or MOST_RING_BYTES)
-            return max(-(-size // LEAST_RING_BYTES), 1) * LEAST_RING_BYTES
-
-        up = ring(streamed) if streamed else min(ring(trained), UPLOAD_RING_BYTES)
-        return cls(up, ring(trained))
 
 
 class DirectRoute(Route):
     """Writes gradients into the gradient buffer during backward, and can stream behind an update.
 
-    It can trace a program at once, but must be connected before it runs one.
-
     Attributes:
-        schedule: Of the step that was traced or launched last.
+        pin_bytes: The size of the blocks in which it pins memory.
     """
 
     name: ClassVar[str] = "direct"
+    sums_gradients: ClassVar[bool] = True
+    adopts_memory: ClassVar[bool] = True
+    if_pinning_fails: ClassVar[str] = "Under WSL2, raise `memory` in .wslconfig."
+    fence: "_LinkFence"
 
     def __init__(self, model: ModelTree, dtype: DTypeLike) -> None:
-        self._model, self._dtype = model, np.dtype(dtype)
-        self.schedule = TransferSchedule()
+        self._model, self._dtype, self.pin_bytes = model, np.dtype(dtype), PIN_BYTES
         self._links: dict[int, link.Link] = {}  # By slot.
+        self.fence = _LinkFence(model, self._links)
         self._pins = weakref.WeakKeyDictionary[link.Pin, int]()  # Their bytes, oldest first.
         self._bytes_to_pin = 0
         self._staged = weakref.WeakValueDictionary[int, _Pinned]()  # By their arrays' ids.
         self._activations: _Pinned | None = None  # As large as any program has needed.
         self._refusal: str | None = None  # The driver's, after which nothing more is pinned.
-        self._buffer: GradientBuffer | None = None
         self._sent = Gradients([])
         fetch_all = functools.partial(_fetch_all, model.trained, self._dtype)
         shardings = [leaf.partition.device_sharding for leaf in model.trained]
         self._upload = jit_for(model.platform)(fetch_all, out_shardings=(shardings, None))
+
+    @classmethod
+    def of(cls, model: ModelTree, dtype: DTypeLike) -> Self:
+        return cls(model, dtype)
+
+    @staticmethod
+    def rings(trained: int, streamed: int, most: int | None) -> Rings:
+        def ring(weights: int) -> int:
+            size = min(-(-weights // RING_SHARE), MOST_RING_BYTES, most or MOST_RING_BYTES)
+            return max(-(-size // LEAST_RING_BYTES), 1) * LEAST_RING_BYTES
+
+        up = ring(streamed) if streamed else min(ring(trained), UPLOAD_RING_BYTES)
+        return Rings(up, ring(trained))
 
     def connect(self, rings: Rings, disk_buffer_bytes: int, by_team: ByTeam) -> None:
         """Allocates the rings. Each device's memory and thread are on its own team's cores."""
         is_cuda, devices = self._model.platform != "cpu", self._model.mesh.local_devices
         calls.register_transfers(is_cuda)
         ordinals = [x.local_hardware_id if is_cuda else x.id for x in devices]
-        self._devices = [link.Device(is_cuda, ordinal, PIN_BYTES) for ordinal in ordinals]
+        self._devices = [link.Device(is_cuda, ordinal, self.pin_bytes) for ordinal in ordinals]
         self._by_team = by_team
         self._rings = [private_pages(rings.down, np.uint8) for _ in devices]
         pages = (private_pages(disk_buffer_bytes + BLOCK, np.uint8) for _ in devices)
@@ -116,10 +112,9 @@ class DirectRoute(Route):
 
     def stage(self, partition: Partition, dtype: DTypeLike) -> Staged:
         pieces = [private_pages(partition.piece_shape, dtype) for _ in self._devices]
-        return self.pin(HostArray(pieces, partition))
+        return self.adopt(HostArray(pieces, partition))
 
-    def pin(self, host: HostArray) -> Staged:
-        """Stages an array whose pieces share no page with another."""
+    def adopt(self, host: HostArray) -> Staged:
         self._staged[id(host)] = handle = _Pinned(host, self._pin(host.pieces))
         return Staged(host, handle)
 
@@ -133,8 +128,7 @@ class DirectRoute(Route):
             if handle:
                 handle.pins = self._pin(plane.pieces)
 
-    def unpinned_notice(self) -> str | None:
-        """Says how much of what has been staged is not pinned, and why, if any is not."""
+    def notice(self) -> str | None:
         if self._refusal is None:
             return None
         unpinned = self._bytes_to_pin - sum(self._pins.values())
@@ -146,63 +140,72 @@ class DirectRoute(Route):
         )
 
     def upload(self, buffers: Sequence[Staged]) -> list[jax.Array]:
-        return self.prepare(self._upload, [staged.handle for staged in buffers])()
+        launch = self.prepare(self._upload, [staged.handle for staged in buffers])
+        if launch.is_new:
+            launch.compile()
+            launch.accept()
+        return self.run(launch)
 
-    def transport(self, is_step: bool) -> DirectTransport:
+    def streamed_type(self, partition: Partition, dtype: DTypeLike) -> np.ndarray:
+        return ABSENT
+
+    def transport(self) -> DirectTransport:
         frozen = [leaf.type.dtype for leaf in self._model.frozen]
-        transport = DirectTransport([self._dtype] * len(self._model.trained) + frozen)
-        if is_step:
-            self.schedule = transport.schedule
-        return transport
+        return DirectTransport([self._dtype] * len(self._model.trained) + frozen)
 
     def prepare(self, jitted: Wrapped, *operands: PyTree) -> Launch:
-        weights, *rest = operands
-        sources = [x.host if isinstance(x, _Pinned) else None for x in weights]
-        operands = ([ABSENT if isinstance(x, _Pinned) else x for x in weights], *rest)
-        traced = jitted.trace(*operands)
-        _, (_, schedule) = traced.out_info
-        compiled = schedule.bind(traced, operands, self.admit)
-        return lambda: self._launch(compiled(), schedule, sources)
+        return _DirectLaunch(jitted, operands)
 
-    def expect(self, buffer: GradientBuffer | None) -> None:
-        self._buffer = buffer  # Until the launch takes it.
+    def run(self, launch: Launch) -> PyTree:
+        return self.run_step(launch, None)
+
+    def run_step(self, launch: Launch, buffer: GradientBuffer | None) -> PyTree:
+        assert isinstance(launch, _DirectLaunch)
+        buffer = buffer or GradientBuffer([], None, [], False)
+        with contextlib.ExitStack() as stack:
+            for device in sorted(self._model.mesh.local_devices, key=lambda device: device.id):
+                stack.enter_context(_turns[device])
+            activations = self._room_for_activations(launch.executables.activation_bytes)
+            running: list[link.Link] = []
+            stack.callback(self._abandon, running, launch)
+            for slot, own in sorted(self._links.items()):
+                own.begin(
+                    launch.executables.transfers,
+                    weights=[x.piece(slot) if x else link.Piece(ABSENT) for x in launch.sources],
+                    sums=[x.piece(slot) for x in buffer.sums],
+                    activations=activations[slot],
+                    row_starts=buffer.row_starts[slot] if buffer.row_starts else [],
+                    like=np.zeros(0, self._dtype),
+                    addition=buffer.addition,
+                    measures=buffer.measures,
+                )
+                running.append(own)
+            launch.has_begun = True
+            results = launch()
+            squares = [running.pop(0).finish() for _ in self._links]
+        if buffer.sums:
+            self.fence.schedule = launch.executables
+        self._sent = Gradients(buffer.sums, np.sum(squares, 0) if buffer.measures else None)
+        return results
 
     def receive(self, results: Sequence[jax.Array]) -> Gradients:
         """They are in the buffer's sums already, which the next step writes again."""
         return self._sent
 
-    @property
-    def bytes_sent(self) -> int:
-        sends = (x for x in self.schedule.transfers if x.term != link.FETCH)
-        gradients = sum(x.rows * x.width for x in sends if x.leaf != link.ACTIVATIONS)
-        return gradients * self._dtype.itemsize + self.schedule.activation_bytes
-
-    @property
-    def has_written(self) -> bool:
-        """Whether the last step, which may have failed, changed any of its sums."""
-        return self._buffer is None and any(own.has_written() for own in self._links.values())
-
-    def close_fence(self) -> None:
-        """From now on, a transfer of a trained leaf waits until its elements are released."""
-        for slot, own in self._links.items():
-            own.close_fence()
-            for i, leaf in enumerate(self._model.frozen, len(self._model.trained)):
-                self.release(i, Chunk(slot, 0, leaf.partition.size + self._model.mesh.size))
-
-    def release(self, leaf: int, chunk: Chunk) -> None:
-        """From any thread, like `open_fence`."""
-        self._links[chunk.slot].release(leaf, chunk.begin, chunk.end)
-
-    def open_fence(self, failure: str | None = None) -> None:
-        """With a `failure`, transfers fail until it is opened again."""
-        for own in self._links.values():
-            own.open_fence() if failure is None else own.fail_fence(failure)
-
     def close(self) -> None:
-        self._links, self._rings, self._sent = {}, [], Gradients([])
+        self._links.clear()
+        self._rings, self._sent = [], Gradients([])
         for pin in list(self._pins):
             pin.close()
         self._ring_pins, self._activations = [], None
+
+    def _abandon(self, running: list[link.Link], launch: "_DirectLaunch") -> None:
+        """Ends runs that have failed. The error that is on its way already says why."""
+        for own in running:
+            with contextlib.suppress(OSError, RuntimeError, ValueError):
+                own.finish()
+        if launch.has_begun:
+            launch.has_written = any(own.has_written() for own in self._links.values())
 
     def _room_for_activations(self, size: int) -> list[np.ndarray]:
         """For each device."""
@@ -213,7 +216,7 @@ class DirectRoute(Route):
             pieces, refusal = [private_pages(size, np.uint8) for _ in self._devices], self._refusal
             self._activations = _Pinned(HostArray(pieces), self._pin(pieces))
             if self._refusal != refusal:
-                warnings.warn(f"jaxoffload: {self.unpinned_notice()}", stacklevel=1)
+                warnings.warn(f"jaxoffload: {self.notice()}", stacklevel=1)
         return self._activations.host.pieces
 
     def _unpin(self, handle: "_Pinned") -> None:
@@ -229,7 +232,7 @@ class DirectRoute(Route):
         def pin(slots: list[int]) -> None:
             for slot in slots:
                 memory = pieces[slot].reshape(-1).view(np.uint8)
-                borders = range(-memory.ctypes.data % PIN_BYTES, memory.size, PIN_BYTES)
+                borders = range(-memory.ctypes.data % self.pin_bytes, memory.size, self.pin_bytes)
                 for block in filter(len, np.split(memory, borders)):
                     pins[link.Pin(self._devices[slot], block)] = block.size
 
@@ -249,38 +252,6 @@ class DirectRoute(Route):
                 newest.close()
         return list(pins)
 
-    def _launch(
-        self,
-        call: Callable[[], PyTree],
-        schedule: TransferSchedule,
-        sources: list[HostArray | None],
-    ) -> PyTree:
-        with contextlib.ExitStack() as stack:
-            buffer, self._buffer = self._buffer or GradientBuffer([], None, [], False), None
-            for device in sorted(self._model.mesh.local_devices, key=lambda device: device.id):
-                stack.enter_context(_turns[device])
-            activations = self._room_for_activations(schedule.activation_bytes)
-            running: list[link.Link] = []
-            stack.callback(_abandon, running)
-            for slot, own in sorted(self._links.items()):
-                own.begin(
-                    schedule.transfers,
-                    weights=[x.piece(slot) if x else link.Piece(ABSENT) for x in sources],
-                    sums=[x.piece(slot) for x in buffer.sums],
-                    activations=activations[slot],
-                    row_starts=buffer.row_starts[slot] if buffer.row_starts else [],
-                    like=np.zeros(0, self._dtype),
-                    addition=buffer.addition,
-                    measures=buffer.measures,
-                )
-                running.append(own)
-            results, _ = jax.block_until_ready(call())
-            squares = [running.pop(0).finish() for _ in self._links]
-            if buffer.sums:
-                self.schedule = schedule
-            self._sent = Gradients(buffer.sums, np.sum(squares, 0) if buffer.measures else None)
-            return results
-
 
 @dataclass(eq=False)
 class _Pinned:
@@ -290,14 +261,56 @@ class _Pinned:
     pins: list[link.Pin]
 
 
-def _abandon(running: list[link.Link]) -> None:
-    """Ends runs that have failed. The error that is on its way already says why."""
-    for own in running:
-        with contextlib.suppress(OSError, RuntimeError, ValueError):
-            own.finish()
+class _DirectLaunch(Launch):
+    """Its program takes nothing for a streamed leaf, which the link finds in `sources`."""
+
+    executables: TransferSchedule
+
+    def __init__(self, jitted: Wrapped, operands: PyTree) -> None:
+        weights, *rest = operands
+        self.sources = [x.host if isinstance(x, _Pinned) else None for x in weights]
+        self.has_begun = False
+        super().__init__(
+            jitted, ([ABSENT if isinstance(x, _Pinned) else x for x in weights], *rest)
+        )
+
+
+class _LinkFence(Fence):
+    """The fences of all the links.
+
+    Attributes:
+        schedule: Of the last step that sent gradients. The next is taken to be like it.
+    """
+
+    def __init__(self, model: ModelTree, links: dict[int, link.Link]) -> None:
+        self._model, self._links = model, links
+        self.schedule = TransferSchedule()
+
+    def close(self) -> Order:
+        trained = len(self._model.trained)
+        for slot, own in self._links.items():
+            own.close_fence()
+            for i, leaf in enumerate(self._model.frozen, trained):
+                self.release([(i, Chunk(slot, 0, leaf.partition.size + self._model.mesh.size))])
+        fetches = (x for x in self.schedule.transfers if x.term == link.FETCH)
+        return [(x.leaf, x.first, x.end) for x in fetches if 0 <= x.leaf < trained]
+
+    def release(self, batch: Batch) -> None:
+        for leaf, chunk in batch:
+            self._links[chunk.slot].release(leaf, chunk.begin, chunk.end)
+
+    def open(self, failure: str | None = None) -> None:
+        for own in self._links.values():
+            if failure is None:
+                own.open_fence()
+            else:
+                own.fail_fence(failure)
 
 
 def _fetch_all(leaves: Sequence[Leaf], dtype: np.dtype, _: PyTree) -> PyTree:
     transport = DirectTransport([dtype] * len(leaves))
-    weights = [transport.fetch(Streamed(i, x.partition, dtype, None)) for i, x in enumerate(leaves)]
+    weights = [
+        transport.fetch(Streamed(i, x.partition, dtype=dtype, handle=None))
+        for i, x in enumerate(leaves)
+    ]
     return weights, transport.receipt()

@@ -18,7 +18,7 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxoffload._compat import jaxprs
 from jaxoffload._compat.jaxprs import Atom, Jaxpr
-from jaxoffload.model.leaves import Leaf, ModelTree
+from jaxoffload.spec.leaves import Leaf, ModelTree
 
 Leaves = frozenset[int]  # By their positions.
 

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from jaxoffload._compat.xla_gpu import jit_for
 from jaxoffload._types import Device
 from jaxoffload.device.route import Gradients, JaxRoute, Staged, by_device
-from jaxoffload.kernel.memory import private_zeros
+from jaxoffload.kernel.pages import private_zeros
 from jaxoffload.state.arrays import HostArray
 from jaxoffload.state.partition import Partition
 
@@ -20,6 +20,7 @@ class PinnedRoute(JaxRoute):
     """Its memory comes from XLA's pinned pool, and each step's gradients are new arrays there."""
 
     name: ClassVar[str] = "pinned"
+    uses_pool: ClassVar[bool] = True
 
     def to_host(self, leaf: int, pieces: jax.Array, layer: jax.Array | None) -> jax.Array:
         return jax.device_put(pieces, jax.memory.Space.Host)
@@ -45,7 +46,7 @@ class PinnedRoute(JaxRoute):
 def self_test(device: Device) -> None:
     """Raises unless the route works. JAX does not promise that pinned arrays can be written."""
     partition = Partition((3, 256), jax.sharding.Mesh(np.array([device]), ("data",)), jax.P())
-    route = PinnedRoute([partition])
+    route = PinnedRoute([partition], np.float32)
     staged = route.stage(partition, np.float32)
     written = np.arange(partition.size, dtype=np.float32).reshape(partition.shape)
     staged.host.assign(written)
@@ -60,7 +61,7 @@ def self_test(device: Device) -> None:
 @functools.cache
 def _send_double(partition: Partition, platform: str) -> Callable[[jax.Array], jax.Array]:
     """Sends the last layer first, as a backward pass does."""
-    route, numbers = PinnedRoute([partition]), np.arange(partition.shape[0])
+    route, numbers = PinnedRoute([partition], np.float32), np.arange(partition.shape[0])
     send = lambda _, layer: (None, route.to_host(0, 2 * layer[1], layer[0]))
     backward = lambda layers: jax.lax.scan(send, None, (numbers, layers), reverse=True)[1]
     return jit_for(platform)(backward, out_shardings=route.result_sharding(0))

@@ -15,10 +15,11 @@ from jaxoffload._compat.xla_gpu import jit_for
 from jaxoffload._types import LossFn, PyTree
 from jaxoffload.device import frozen, lookups, rewrite
 from jaxoffload.device.arguments import Compilations, Constants, unwrap_arguments, wrap_arguments
-from jaxoffload.device.route import Launch, Route
-from jaxoffload.model import sharding
-from jaxoffload.model.leaves import Leaf, ModelTree
-from jaxoffload.model.options import Options
+from jaxoffload.device.launch import Launch
+from jaxoffload.device.route import Route
+from jaxoffload.spec import sharding
+from jaxoffload.spec.leaves import Leaf, ModelTree
+from jaxoffload.spec.options import Options
 
 EVALUATORS_KEPT = 16
 
@@ -52,17 +53,11 @@ class Program:
         self._evaluate_compilations: dict[object, Compilations] = {}
 
     def prepare(self, jitted: Wrapped, *operands: PyTree, args: PyTree) -> Launch:
-        """A call of `step` or an evaluator, with the user's `args` last."""
+        """A call of `step` or an evaluator, with the user's `args` last. Run it in `scope`."""
         place = functools.partial(sharding.place_argument, mesh=self.model.mesh)
         args = wrap_arguments(args, place, self._constants)
         with self.scope():
-            launch = self.route.prepare(jitted, *operands, args)
-
-        def launch_in_scope() -> PyTree:
-            with self.scope():
-                return launch()
-
-        return launch_in_scope
+            return self.route.prepare(jitted, *operands, args)
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """Lets the user's code name the mesh's axes."""
@@ -170,7 +165,7 @@ class Program:
         offloads = self.options.offload_activations and gradients > 0
 
         def emit(*operands: jax.Array) -> list[jax.Array]:
-            transport = self.route.transport(is_step=gradients > 0)
+            transport = self.route.transport()
             results, late[:] = rewrite.emit(jaxpr, operands, leaves, gradients, transport, offloads)
             values, tree = jax.tree.flatten((results, transport.receipt()))
             trees.append(tree)

@@ -5,17 +5,14 @@ been there whole. Here each layer's gradient is sent from the scan's body instea
 a streamed weight is fetched there. Whatever cannot go by layer goes whole: a weight when it is
 first needed, and a gradient as soon as it exists. How the bytes move is up to a `Transport`.
 
-A `Streamed` value stays on the host until an operation needs it. Only the transport looks at its
-handle, so only the transport knows where on the host it lies. A `Term` is a scan's stacked output
-that leaves layer by layer. An activation, which one scan stacks up for later ones, is both in turn.
+If the host does the indexing, a scan's body is rewritten by the same rules. So its slices cross one
+by one as they are needed, and a scan within it slices them again.
 """
 
-import abc
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +22,10 @@ from jax.typing import DTypeLike
 from jaxoffload._compat import jaxprs
 from jaxoffload._compat.jaxprs import Graph, Jaxpr, Node, Scan, Value
 from jaxoffload._types import PyTree
-from jaxoffload.model.leaves import Leaf
-from jaxoffload.model.sharding import DATA_AXIS
+from jaxoffload.device.transport import SLICE, Arrays, Crossing, Loop, Streamed, Term, Transport
+from jaxoffload.spec.leaves import Leaf
+from jaxoffload.spec.sharding import DATA_AXIS
 from jaxoffload.state.partition import Partition
-
-Arrays: TypeAlias = list[jax.Array]
 
 # A transfer takes microseconds whatever its size, so an activation with smaller layers stays.
 LEAST_ACTIVATION_BYTES = 16 << 10
@@ -37,90 +33,6 @@ NOTHING_TO_OFFLOAD = (
     "offload_activations has nothing to offload: no scan of this model keeps a large array for "
     "backward. Run the layers in `jax.lax.scan`, each under `jax.checkpoint`."
 )
-
-
-@dataclass(frozen=True)
-class Streamed:
-    """A value that is still on the host, and the operations that wait for its arrival."""
-
-    leaf: int
-    partition: Partition
-    dtype: DTypeLike  # On the device, before the deferred operations.
-    handle: Any  # What the program was given in its place.
-    deferred: tuple[Node, ...] = ()
-
-    @property
-    def axis(self) -> int:
-        """The leaf's axis that the deferred operations bring to the front."""
-        return _axis_order(self.deferred, len(self.partition.shape))[0]
-
-
-@dataclass(frozen=True)
-class Term:
-    """A scan's stacked output that, after the deferred operations, adds to a leaf's gradient."""
-
-    leaf: int
-    partition: Partition
-    deferred: tuple[Node, ...] = ()
-
-    @property
-    def axis(self) -> int:
-        """The leaf's axis that counts the scan's iterations."""
-        return _axis_order(self.deferred, len(self.partition.shape)).index(0)
-
-
-class Loop(NamedTuple):
-    """A scan that takes a layer of each of `fetches` and gives one of each of `sends`.
-
-    `body(carry, slices, fetched)` returns the next carry, its other outputs, and the layers to
-    send. A layer keeps its stack's dimensions, with a length of one along the stack's `axis`.
-    """
-
-    scan: Scan
-    body: Callable[[Arrays, PyTree, Arrays], tuple[Arrays, PyTree, Arrays]]
-    carry: Arrays
-    resident: PyTree  # The stacked inputs that are on the device, of which `slices` are taken.
-    fetches: list[Streamed]
-    sends: list[Term]
-
-
-class Transport(abc.ABC):
-    """How one program's arrays cross. Its methods are traced, in the order of the program.
-
-    What it fetches is in the dtype and the sharding that the devices compute with, and so is what
-    it is given to send. For each gradient it returns a result, if it needs the step to return one.
-    """
-
-    # Whether a layer may lie across any axis, and a gradient may arrive in several terms.
-    host_indexes_and_adds: ClassVar[bool] = False
-
-    @abc.abstractmethod
-    def moves_layers(self, partition: Partition, axis: int) -> bool:
-        """Whether a leaf can travel in slices across this axis."""
-
-    def hold(self, partition: Partition, dtype: DTypeLike) -> int:
-        """Sets host memory aside for an activation, and numbers it like a leaf."""
-        raise NotImplementedError("only the direct route offloads activations")
-
-    @abc.abstractmethod
-    def fetch(self, weight: Streamed) -> jax.Array:
-        """The whole leaf."""
-
-    @abc.abstractmethod
-    def send(self, leaf: int, partition: Partition, grad: jax.Array) -> jax.Array | None:
-        """Sends a whole gradient."""
-
-    @abc.abstractmethod
-    def loop(self, loop: Loop) -> tuple[Arrays, PyTree, Sequence[jax.Array | None]]:
-        """Returns the last carry, the other outputs stacked, and a result for each term."""
-
-    @abc.abstractmethod
-    def barrier(self, values: list[Any]) -> list[Any]:
-        """An optimization barrier for arrays and `Streamed` values, which no fetch may overtake."""
-
-    @abc.abstractmethod
-    def receipt(self) -> PyTree:
-        """What the finished program must return beside its results."""
 
 
 def emit(
@@ -136,134 +48,179 @@ def emit(
     Returns its results, with the transport's in place of the gradients, and the numbers of the
     gradients that a loop builds up whole on the device.
     """
-    graph = Graph()
-    inputs = [Value(aval) for aval in jaxpr.in_avals]
-    outputs = graph.add(jaxpr, inputs)
-    uses = graph.uses(outputs)
+    streamed = [
+        Streamed(i, leaf.partition, dtype=aval.dtype, handle=handle) if leaf.is_streamed else handle
+        for i, (leaf, aval, handle) in enumerate(
+            zip(leaves, jaxpr.in_avals, operands, strict=False)
+        )
+    ]
+    terms = {i: Term(i, leaves[i].partition) for i in range(gradients)}
+    scope = _Scope(jaxpr, [*streamed, *operands[len(leaves) :]], terms, transport, len(leaves))
+    late = [x.leaf for value, own in scope.sends.items() if _comes_from_a_loop(value) for x in own]
+    if offloads_activations:
+        scope.offload(leaves[0].partition.mesh)
+    others = scope.run()
+    return [*(scope.sent[i] for i in range(gradients)), *others.values()], sorted(late)
 
-    def find_terms(value: Value, term: Term, between: list[Node]) -> dict[Value, Term]:
+
+class _Scope:
+    """Traces the nodes of a program or of a scan's body, and owns what each value has become.
+
+    Attributes:
+        sends: The values that are sent from here.
+        sent: The transport's result for each gradient.
+    """
+
+    def __init__(
+        self,
+        jaxpr: Jaxpr,
+        operands: Sequence[jax.Array | Streamed],
+        terms: dict[int, Term],
+        transport: Transport,
+        leaves: int,
+    ) -> None:
+        """`terms` are for some of the jaxpr's results. Activations are numbered from `leaves`."""
+        self._transport, self._leaves, self._graph = transport, leaves, Graph()
+        inputs = [Value(aval) for aval in jaxpr.in_avals]
+        outputs = self._graph.add(jaxpr, inputs)
+        self._uses = self._graph.uses(outputs)
+        self._results = {i: value for i, value in enumerate(outputs) if i not in terms}
+        self._values: dict[Value, Any] = dict(zip(inputs, operands, strict=True))
+        self._fetched: dict[Value, jax.Array] = {}
+        self._slices: dict[object, jax.Array] = {}  # As they arrived.
+        self._stacked: dict[Value, Term] = {}  # Scans' outputs, which leave from their bodies.
+        self._absorbed: set[Node] = set()  # Between those and the results.
+        self.sends: dict[Value, list[Term]] = {}
+        self.sent: dict[int, jax.Array | None] = {}
+        for i, term in terms.items():
+            self._place(outputs[i], term)
+
+    def offload(self, mesh: jax.sharding.Mesh) -> None:
+        for value, activation in _offload(self._graph, self._uses, mesh, self._transport).items():
+            self._values[value] = activation
+            self._stacked[value] = Term(activation.leaf, activation.partition)
+
+    def run(self) -> dict[int, jax.Array]:
+        """The results that are no terms."""
+        for node in self._graph.nodes:
+            if node not in self._absorbed:
+                self._trace(node)
+                self._send(node.outputs)
+        self._send(list(self.sends))  # Those that are inputs or constants.
+        return {i: self._on_device(value) for i, value in self._results.items()}
+
+    def _place(self, value: Value, term: Term) -> None:
+        """Decides where a term leaves."""
+        between: list[Node] = []
+        found = self._find_stacked(value, term, between)
+        cuts = {tuple(x.through(SLICE).axes) for x in found.values()}
+        if len(cuts) == 1 and all(map(self._can_slice, found.values())):
+            self._stacked |= found
+            self._absorbed.update(between)
+        else:
+            self.sends.setdefault(value, []).append(term)
+
+    def _find_stacked(self, value: Value, term: Term, between: list[Node]) -> dict[Value, Term]:
         """The scans' outputs that add up to `value`, or none if anything else has a part in it."""
-        if (node := value.producer) is None or uses[value] != 1:
+        if (node := value.producer) is None or self._uses[value] != 1:
             return {}
         if scan := node.scan:
             return {value: term} if node.outputs.index(value) >= scan.carry_count else {}
         between.append(node)
-        if _can_defer(node, transport):
-            earlier = replace(term, deferred=(node, *term.deferred))
-            return find_terms(node.inputs[0], earlier, between)
-        if node.name == jaxprs.ADD_GRADIENTS and transport.host_indexes_and_adds:
-            left, right = (find_terms(x, term, between) for x in node.inputs)
+        if _can_defer(node, self._transport):
+            return self._find_stacked(node.inputs[0], term.through(node), between)
+        if node.name == jaxprs.ADD_GRADIENTS and self._transport.host_indexes_and_adds:
+            left, right = (self._find_stacked(x, term, between) for x in node.inputs)
             return left | right if left and right else {}
         return {}
 
-    terms, absorbed, whole = dict[Value, Term](), set[Node](), dict[Value, list[int]]()
-    for i, value in enumerate(outputs[:gradients]):
-        between: list[Node] = []
-        found = find_terms(value, Term(i, leaves[i].partition), between)
-        axes = {term.axis for term in found.values()}
-        if len(axes) == 1 and transport.moves_layers(leaves[i].partition, *axes):
-            terms |= found
-            absorbed.update(between)
-        else:
-            whole.setdefault(value, []).append(i)
-    late = sorted(i for value, own in whole.items() if _comes_from_a_loop(value) for i in own)
+    def _can_slice(self, crossing: Crossing) -> bool:
+        axes = crossing.through(SLICE).axes
+        if crossing.leaf >= self._leaves and len(axes) > 1:  # An activation lies by whole layers.
+            return False
+        return self._transport.moves_layers(crossing.partition, axes)
 
-    activations = {}
-    if offloads_activations:
-        activations = _offload(graph, uses, leaves[0].partition.mesh, transport)
-    terms |= {value: Term(x.leaf, x.partition) for value, x in activations.items()}
-
-    emitter = _Emitter(transport, dict(zip(inputs, operands, strict=True)), terms)
-    emitter.values |= activations
-    for i, (leaf, value) in enumerate(zip(leaves, inputs, strict=False)):
-        if leaf.is_streamed:
-            emitter.values[value] = Streamed(i, leaf.partition, value.dtype, operands[i])
-
-    def send_whole(values: Sequence[Value]) -> None:
+    def _send(self, values: Iterable[Value]) -> None:
         for value in values:
-            for i in whole.pop(value, ()):
-                grad = jnp.asarray(emitter.on_device(value))
-                emitter.sent[i] = transport.send(i, leaves[i].partition, grad)
+            for term in self.sends.pop(value, ()):
+                grad = term.to_send(self._on_device(value))
+                self.sent[term.leaf] = self._transport.send(term, grad)
 
-    for node in graph.nodes:
-        if node not in absorbed:
-            emitter.run(node)
-            send_whole(node.outputs)
-    send_whole(list(whole))  # Those that are inputs or constants.
-    sent = [emitter.sent[i] for i in range(gradients)]
-    return [*sent, *map(emitter.on_device, outputs[gradients:])], late
-
-
-class _Emitter:
-    """Traces a graph's nodes one by one, and owns what each of its values has become."""
-
-    def __init__(
-        self, transport: Transport, values: dict[Value, Any], terms: dict[Value, Term]
-    ) -> None:
-        self.transport, self.values, self.terms = transport, values, terms
-        self.fetched: dict[Value, jax.Array] = {}
-        self.sent: dict[int, jax.Array | None] = {}  # The transport's result for each gradient.
-
-    def held(self, value: Value) -> Any:
+    def _held(self, value: Value) -> Any:
         """An array, or a `Streamed` value."""
-        return self.values[value] if value.constant is None else value.constant
+        return self._values[value] if value.constant is None else value.constant
 
-    def on_device(self, value: Value) -> jax.Array:
-        """The value as an array. A streamed one is fetched whole, once."""
-        if not isinstance(held := self.held(value), Streamed):
+    def _on_device(self, value: Value) -> jax.Array:
+        if not isinstance(held := self._held(value), Streamed):
             return held
-        if value not in self.fetched:
-            self.fetched[value] = _apply(held.deferred, self.transport.fetch(held), is_layer=False)
-        return self.fetched[value]
+        if value not in self._fetched:
+            self._fetched[value] = held.value_of(self._fetch(held))
+        return self._fetched[value]
 
-    def run(self, node: Node) -> None:
-        """Traces the node, or defers it if it can wait for a streamed value's arrival."""
-        inputs = list(map(self.held, node.inputs))
+    def _fetch(self, weight: Streamed) -> jax.Array:
+        """A slice crosses once in an iteration, however many values are made of it."""
+        if not weight.axes:
+            return self._transport.fetch(weight)
+        if (key := (weight.leaf, *weight.axes)) not in self._slices:
+            self._slices[key] = self._transport.fetch(weight)
+        return self._slices[key]
+
+    def _trace(self, node: Node) -> None:
+        """Or defers the node, if it can wait for a streamed value's arrival."""
+        inputs = list(map(self._held, node.inputs))
         streams = any(isinstance(x, Streamed) for x in inputs)
-        if (scan := node.scan) and (streams or any(value in self.terms for value in node.outputs)):
+        if (scan := node.scan) and (streams or any(x in self._stacked for x in node.outputs)):
             self._scan(node, scan)
             return
         outputs: Sequence[jax.Array | Streamed]
-        if streams and _can_defer(node, self.transport):
-            outputs = [replace(inputs[0], deferred=(*inputs[0].deferred, node))]
+        if streams and _can_defer(node, self._transport):
+            outputs = [inputs[0].through(node)]
         elif streams and node.is_barrier:
             # Behind the barrier they are fetched anew, so the first copy can be dropped.
-            outputs = self.transport.barrier(inputs)
+            outputs = self._transport.barrier(inputs)
         else:
-            outputs = node.bind(*map(self.on_device, node.inputs))
-        self.values.update(zip(node.outputs, outputs, strict=True))
+            outputs = node.bind(*map(self._on_device, node.inputs))
+        self._values.update(zip(node.outputs, outputs, strict=True))
 
     def _scan(self, node: Node, scan: Scan) -> None:
         count = scan.carry_count
-        fixed = list(map(self.on_device, node.inputs[: scan.constant_count + count]))
+        fixed = list(map(self._on_device, node.inputs[: scan.constant_count + count]))
         constants, carry = fixed[: scan.constant_count], fixed[scan.constant_count :]
-        stacked, outputs = node.inputs[len(fixed) :], node.outputs[count:]
+        stacked, outputs = node.inputs[len(fixed) :], node.outputs
         fetches = {
-            i: x
-            for i, x in enumerate(map(self.held, stacked))
-            if isinstance(x, Streamed)
-            and scan.length
-            and self.transport.moves_layers(x.partition, x.axis)
+            i: x.through(SLICE)
+            for i, x in enumerate(map(self._held, stacked))
+            if isinstance(x, Streamed) and scan.length and self._can_slice(x)
         }
-        resident = {i: self.on_device(x) for i, x in enumerate(stacked) if i not in fetches}
-        sends = {i: self.terms[x] for i, x in enumerate(outputs) if x in self.terms}
+        resident = {i: self._on_device(x) for i, x in enumerate(stacked) if i not in fetches}
+        sends = {
+            i: self._stacked[x].through(SLICE) for i, x in enumerate(outputs) if x in self._stacked
+        }
 
-        def body(carry: Arrays, slices: PyTree, fetched: Arrays) -> tuple[Arrays, PyTree, Arrays]:
-            for (i, weight), layer in zip(fetches.items(), fetched, strict=True):
-                slices = slices | {i: _apply(weight.deferred, layer, is_layer=True)[0]}
-            xs = (slices[i] for i in range(len(stacked)))
-            results = list(jaxpr_as_fun(scan.body)(*constants, *carry, *xs))
-            ys = dict(enumerate(results[count:]))
-            sent = [
-                _apply(x.deferred, jnp.asarray(ys.pop(i))[None], is_layer=True)
-                for i, x in sends.items()
-            ]
-            return results[:count], ys, sent
+        def operands(carry: Arrays, slices: dict[int, Any]) -> list[Any]:
+            return [*constants, *carry, *(slices[i] for i in range(len(stacked)))]
 
-        loop = Loop(scan, body, carry, resident, [*fetches.values()], [*sends.values()])
-        carry, ys, results = self.transport.loop(loop)
-        self.values.update(zip(node.outputs[:count], carry, strict=True))
-        self.values.update((outputs[i], y) for i, y in ys.items())
+        def as_it_is(
+            carry: Arrays, slices: PyTree, fetched: Arrays
+        ) -> tuple[Arrays, PyTree, Arrays]:
+            layers = {i: x.value_of(y) for (i, x), y in zip(fetches.items(), fetched, strict=True)}
+            results = dict(enumerate(jaxpr_as_fun(scan.body)(*operands(carry, slices | layers))))
+            grads = [term.to_send(results.pop(i)) for i, term in sends.items()]
+            return [results.pop(i) for i in range(count)], results, grads
+
+        def rewritten(carry: Arrays, slices: PyTree, _: Arrays) -> tuple[Arrays, PyTree, Arrays]:
+            given = operands(carry, slices | fetches)
+            results = _Scope(scan.body, given, sends, self._transport, self._leaves).run()
+            return [results.pop(i) for i in range(count)], results, []
+
+        if self._transport.host_indexes_and_adds:
+            loop = Loop(scan, rewritten, carry, resident, [], [])
+        else:
+            loop = Loop(scan, as_it_is, carry, resident, [*fetches.values()], [*sends.values()])
+        carry, ys, results = self._transport.loop(loop)
+        self._values.update(zip(outputs[:count], carry, strict=True))
+        self._values.update((outputs[i], y) for i, y in ys.items())
+        self.sent |= dict.fromkeys(term.leaf for term in sends.values())
         self.sent.update(zip((term.leaf for term in loop.sends), results, strict=True))
 
 
@@ -286,9 +243,9 @@ def _offload(
         spec = jax.P(*[None] * split[0], DATA_AXIS) if split else jax.P()
         partition = Partition(value.shape, mesh, spec)
         size = math.prod(value.shape[1:]) * value.dtype.itemsize
-        if size >= LEAST_ACTIVATION_BYTES and transport.moves_layers(partition, 0):
+        if size >= LEAST_ACTIVATION_BYTES and transport.moves_layers(partition, [0]):
             number = transport.hold(partition, value.dtype)
-            activations[value] = Streamed(number, partition, value.dtype, None)
+            activations[value] = Streamed(number, partition, dtype=value.dtype, handle=None)
     return activations
 
 
@@ -302,22 +259,6 @@ def _can_defer(node: Node, transport: Transport) -> bool:
     """Whether the node can as well be applied to each of the layers that the transport moves."""
     order = node.axis_order
     return order is not None and (transport.host_indexes_and_adds or order[:1] in ((), (0,)))
-
-
-def _axis_order(nodes: Sequence[Node], ndim: int) -> list[int]:
-    """The first node's operand's axes, as the last node's result has them."""
-    axes = list(range(ndim))
-    for node in nodes:
-        axes = [axes[axis] for axis in node.axis_order or ()]
-    return axes
-
-
-def _apply(nodes: Sequence[Node], x: jax.Array, is_layer: bool) -> jax.Array:
-    for node in nodes:
-        # A layer is sharded as its leaf's partition says.
-        if not (is_layer and node.name == jaxprs.SHARDING_CONSTRAINT):
-            (x,) = node.bind(x)
-    return x
 
 
 def _comes_from_a_loop(result: Value) -> bool:

@@ -4,26 +4,26 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Compiled, Traced, Wrapped
+from jax.stages import Wrapped
 from numpy.typing import DTypeLike
 
-from jaxoffload._compat import internals, xla_gpu
+from jaxoffload._compat import xla_gpu
 from jaxoffload._types import Device, PyTree
-from jaxoffload.device.rewrite import Arrays, Loop, Streamed, Transport
+from jaxoffload.device.launch import Executables, Launch
+from jaxoffload.device.transport import Arrays, Loop, Streamed, Term, Transport
 from jaxoffload.kernel.link import Addition
+from jaxoffload.spec.leaves import ModelTree
 from jaxoffload.state.arrays import HostArray
 from jaxoffload.state.partition import Partition
+from jaxoffload.state.stores import Batch, Order
 
-# On any thread: compiles a program if need be, runs it, waits for it, and returns its results.
-Launch: TypeAlias = Callable[[], PyTree]
-# Makes room on the host for a new program and so many bytes of its activations, or raises.
-Admit: TypeAlias = Callable[[Compiled, int], None]
+ByTeam: TypeAlias = Callable[[Callable[[list[int]], None]], object]  # As `CoreTeams.run`.
 
 
 @dataclass(eq=False)
@@ -34,29 +34,11 @@ class Staged:
     handle: Any = None  # The same memory as `Route.prepare` takes it, on a route that can stream.
 
 
-@jax.tree_util.register_static
-@dataclass(eq=False)
-class Executables:
-    """Those of one trace. As a part of its results, they are found again by JAX's own cache."""
+class Rings(NamedTuple):
+    """What a route takes on each device, outside JAX's pool. `down` has a pinned twin."""
 
-    by_placement: dict[object, Callable[..., PyTree]] = field(default_factory=dict)
-    activation_bytes: int = 0  # That wait on the host, for each device.
-
-    def bind(
-        self, traced: Traced, operands: PyTree, admit: Admit
-    ) -> Callable[[], Callable[[], PyTree]]:
-        """Lowers now, under this thread's settings. The result compiles, and returns the call."""
-        key = tuple(getattr(x, "sharding", None) for x in jax.tree.leaves(operands))
-        lowered = None if key in self.by_placement else traced.lower()
-
-        def compiled() -> Callable[[], PyTree]:
-            if lowered is not None:
-                admit(program := lowered.compile(), self.activation_bytes)
-                internals.accept_packed_arguments(program)
-                self.by_placement[key] = program
-            return functools.partial(self.by_placement[key], *operands)
-
-        return compiled
+    up: int = 0
+    down: int = 0
 
 
 class GradientBuffer(NamedTuple):
@@ -75,49 +57,102 @@ class Gradients(NamedTuple):
     squares: np.ndarray | None = None  # This process's share of their squared norms, if measured.
 
 
+class Fence(abc.ABC):
+    """Lets the next step start while an update is still writing its weights. It starts open."""
+
+    @abc.abstractmethod
+    def close(self) -> Order:
+        """From now on a transfer waits for its elements. Returns the order in which they go."""
+
+    @abc.abstractmethod
+    def release(self, batch: Batch) -> None:
+        """From any thread, like `open`."""
+
+    @abc.abstractmethod
+    def open(self, failure: str | None = None) -> None:
+        """With a `failure`, transfers fail until it is opened again."""
+
+
 class Route(abc.ABC):
-    """Leaves are numbered as in `model.arrays`. One thread at a time calls these methods."""
+    """Leaves are numbered as in `model.arrays`. One thread at a time calls these methods.
+
+    A route can trace a program at once, but must be connected before it runs one.
+
+    Attributes:
+        sums_gradients: Whether backward adds to the caller's sums. Else it returns new arrays.
+        adopts_memory: Whether it can copy through planes of the caller's, even on a disk.
+        uses_pool: Whether it stages in XLA's pinned pool.
+        if_pinning_fails: What to tell a user whose step XLA cannot pin enough memory for.
+        fence: None if it cannot run beside an update.
+    """
 
     name: ClassVar[str]
-    admit: Admit = staticmethod(lambda *_: None)
+    sums_gradients: ClassVar[bool] = False
+    adopts_memory: ClassVar[bool] = False
+    uses_pool: ClassVar[bool] = False
+    if_pinning_fails: ClassVar[str] = "transfer='direct' trains within a limit on pinned memory."
+    fence: Fence | None = None
+
+    @classmethod
+    @abc.abstractmethod
+    def of(cls, model: ModelTree, dtype: DTypeLike) -> Self:
+        """For weights in this compute dtype."""
+
+    @staticmethod
+    def rings(trained: int, streamed: int, most: int | None) -> Rings:
+        """For so many bytes of weights on each device's behalf. Neither is to exceed `most`."""
+        return Rings()
+
+    def connect(self, rings: Rings, disk_buffer_bytes: int, by_team: ByTeam) -> None:  # noqa: B027
+        """Takes what it copies through."""
 
     @abc.abstractmethod
     def stage(self, partition: Partition, dtype: DTypeLike) -> Staged:
         """Zeroed memory to upload from."""
+
+    def adopt(self, host: HostArray) -> Staged:
+        """Stages an array whose pieces share no page with another."""
+        raise NotImplementedError(f"transfer={self.name!r} stages only in its own memory")
+
+    def unpinned(self, plane: HostArray) -> contextlib.AbstractContextManager[None]:
+        """Around a change of which of a plane's memory is in use."""
+        return contextlib.nullcontext()
+
+    def notice(self) -> str | None:
+        """Says why its copies will be slow, if they will."""
+        return None
 
     @abc.abstractmethod
     def upload(self, buffers: Sequence[Staged]) -> list[jax.Array]:
         """The trained leaves as the devices compute with them. The copies may be under way."""
 
     @abc.abstractmethod
-    def transport(self, is_step: bool) -> Transport:
-        """Traced: the transport for one program, which is the step or an evaluator."""
+    def streamed_type(self, partition: Partition, dtype: DTypeLike) -> Any:
+        """What a program is traced with in place of a streamed leaf."""
 
-    def unpinned(self, plane: HostArray) -> contextlib.AbstractContextManager[None]:
-        """Around a change of which of a plane's memory is in use."""
-        return contextlib.nullcontext()
+    @abc.abstractmethod
+    def transport(self) -> Transport:
+        """Traced: the transport for one program."""
 
     def result_sharding(self, leaf: int) -> jax.NamedSharding | None:
         """The sharding with which the step returns what the transport made of a gradient."""
         return None
 
     def prepare(self, jitted: Wrapped, *operands: PyTree) -> Launch:
-        """A call of a program that takes the weights first, and returns results and a receipt."""
-        traced = jitted.trace(*operands)
-        compiled = traced.out_info[1].bind(traced, operands, self.admit)
-        return lambda: jax.block_until_ready(compiled()())[0]
+        """A call of a program that takes the weights first."""
+        return Launch(jitted, operands)
 
-    def expect(self, buffer: GradientBuffer | None) -> None:  # noqa: B027
-        """Called before each step is launched, with the place for its gradients."""
+    def run(self, launch: Launch) -> PyTree:
+        """The results of a program that sends no gradient."""
+        return launch()
+
+    def run_step(self, launch: Launch, buffer: GradientBuffer | None) -> PyTree:
+        """The results of a step. A route that sums gradients drops them without a `buffer`."""
+        return launch()
 
     @abc.abstractmethod
     def receive(self, results: Sequence[jax.Array]) -> Gradients:
         """The gradients of a finished step. They stay valid for as long as they are referred to."""
-
-    @property
-    def bytes_sent(self) -> int:
-        """By each device in the step that was traced last, besides the step's results."""
-        return 0
 
     def close(self) -> None:  # noqa: B027
         """Gives back what it holds. Staged memory stays readable."""
@@ -129,8 +164,12 @@ class JaxRoute(Route, Transport):
     It keeps nothing for a program, so it is its own transport.
     """
 
-    def __init__(self, partitions: Sequence[Partition]) -> None:
-        self.partitions = partitions  # Of the trained leaves.
+    def __init__(self, partitions: Sequence[Partition], dtype: DTypeLike) -> None:
+        self.partitions, self.dtype = partitions, dtype  # Of the trained leaves.
+
+    @classmethod
+    def of(cls, model: ModelTree, dtype: DTypeLike) -> Self:
+        return cls([leaf.partition for leaf in model.trained], dtype)
 
     @abc.abstractmethod
     def to_host(self, leaf: int, pieces: jax.Array, layer: jax.Array | None) -> jax.Array:
@@ -144,18 +183,22 @@ class JaxRoute(Route, Transport):
         pairs = zip(buffers, self.partitions, strict=True)
         return [spread(self.upload_leaf(staged, own), own) for staged, own in pairs]
 
-    def transport(self, is_step: bool) -> Transport:
+    def streamed_type(self, partition: Partition, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        pinned = partition.host_sharding("pinned_host")
+        return jax.ShapeDtypeStruct(partition.host_shape, dtype, sharding=pinned)
+
+    def transport(self) -> Transport:
         return self
 
-    def moves_layers(self, partition: Partition, axis: int) -> bool:
-        return axis == 0 and not partition.splits_layers
+    def moves_layers(self, partition: Partition, axes: Sequence[int]) -> bool:
+        return list(axes) == [0] and not partition.splits_layers
 
     def fetch(self, weight: Streamed) -> jax.Array:
         pieces = jax.device_put(weight.handle, jax.memory.Space.Device)
         return weight.partition.gather(pieces.astype(weight.dtype))
 
-    def send(self, leaf: int, partition: Partition, grad: jax.Array) -> jax.Array:
-        return self.to_host(leaf, partition.scatter(grad), None)
+    def send(self, term: Term, grad: jax.Array) -> jax.Array:
+        return self.to_host(term.leaf, term.partition.scatter(grad), None)
 
     def loop(self, loop: Loop) -> tuple[Arrays, PyTree, Arrays]:
         """Each layer is fetched one iteration before it is needed."""
@@ -194,7 +237,7 @@ class JaxRoute(Route, Transport):
         return [replace(x, handle=y) if isinstance(x, Streamed) else y for x, y in pairs]
 
     def receipt(self) -> PyTree:
-        return Executables()
+        return None, Executables()
 
 
 def _fetch_first(fetch: Callable[[jax.Array], Arrays], layer: int) -> Arrays:
@@ -211,9 +254,9 @@ def _fetch_first(fetch: Callable[[jax.Array], Arrays], layer: int) -> Arrays:
 
 def spread(pieces: jax.Array, partition: Partition) -> jax.Array:
     """Each device has uploaded only its own piece, and gets the rest from the others."""
-    return (
-        pieces if partition.mesh.size == 1 else _all_gather(partition)(pieces).block_until_ready()
-    )
+    if partition.mesh.size == 1:
+        return pieces
+    return _all_gather(partition)(pieces).block_until_ready()
 
 
 @functools.lru_cache(maxsize=1024)

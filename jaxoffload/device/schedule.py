@@ -7,7 +7,7 @@ indexing, the prefetching and the adding.
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,8 +17,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxoffload._types import PyTree
-from jaxoffload.device.rewrite import Arrays, Loop, Streamed, Transport
-from jaxoffload.device.route import Executables
+from jaxoffload.device.launch import Executables
+from jaxoffload.device.transport import Arrays, Crossing, Loop, Streamed, Term, Transport
 from jaxoffload.ffi import calls
 from jaxoffload.kernel.link import ACTIVATIONS, FETCH, Transfer
 from jaxoffload.state.partition import Partition
@@ -43,14 +43,28 @@ class _Site(NamedTuple):
     leaf: int
     term: int
     partition: Partition
-    axis: int | None  # That counts layers, of which it moves one. None for the whole leaf.
+    axes: Sequence[int]  # Of which the loops around it each take an index.
 
-    def transfer(self, layer: int) -> Transfer:
-        shape, names = self.partition.piece_shape, (self.number, self.leaf, self.term)
-        if self.axis is None:
-            return Transfer(*names, 0, 1, math.prod(shape), math.prod(shape))
-        rows, width = math.prod(shape[: self.axis]), math.prod(shape[self.axis + 1 :])
-        return Transfer(*names, layer * width, rows, width, shape[self.axis] * width)
+    def transfer(self, indices: Sequence[int]) -> Transfer:
+        """Its elements lie in rows, which run across the other axes before the last of `axes`."""
+        shape = self.partition.piece_shape
+        stride = lambda axis: math.prod(shape[axis + 1 :])
+        first = sum(index * stride(axis) for index, axis in zip(indices, self.axes, strict=True))
+        width, across = stride(max(self.axes, default=-1)), _axes_of_rows(self.axes)
+        rows = math.prod(shape[axis] for axis in across)
+        pitch = stride(across[-1]) if across else width
+        return Transfer(self.number, self.leaf, self.term, first, rows, width, pitch)
+
+
+class _Repeat(NamedTuple):
+    """A loop in the program's text."""
+
+    order: range
+    body: list["_Site | _Repeat"]
+
+
+def _axes_of_rows(axes: Sequence[int]) -> list[int]:
+    return [axis for axis in range(max(axes, default=0)) if axis not in axes]
 
 
 class DirectTransport(Transport):
@@ -63,14 +77,18 @@ class DirectTransport(Transport):
         self._dtypes = list(dtypes)  # Of the leaves on the host, and then of the activations.
         self._places: dict[int, int] = {}  # Where each activation's bytes begin on the host.
         self._ticket, self._sites = calls.first_ticket(), 0
+        self._text: list[_Site | _Repeat] = []  # Of the program, or of the body being traced.
         self._terms = collections.Counter[int]()  # How many of each gradient's have been sent.
 
-    def moves_layers(self, partition: Partition, axis: int) -> bool:
+    def moves_layers(self, partition: Partition, axes: Sequence[int]) -> bool:
         if partition.is_flat or not partition.size:
             return False
-        first = _Site(0, 0, FETCH, partition, axis).transfer(layer=0)
+        across = _axes_of_rows(axes)
+        if across and across[-1] - across[0] >= len(across):  # The rows would need two pitches.
+            return False
+        first = _Site(0, 0, FETCH, partition, axes).transfer([0] * len(axes))
         is_quick = first.width >= SHORT_RUN or first.rows <= MOST_SHORT_RUNS
-        return is_quick and partition.piece_shape[axis] == partition.shape[axis]
+        return is_quick and all(partition.piece_shape[x] == partition.shape[x] for x in axes)
 
     def hold(self, partition: Partition, dtype: DTypeLike) -> int:
         size = math.prod(partition.piece_shape) * np.dtype(dtype).itemsize
@@ -80,34 +98,42 @@ class DirectTransport(Transport):
         return number
 
     def fetch(self, weight: Streamed) -> jax.Array:
-        if not weight.partition.size:
-            return jnp.zeros(weight.partition.shape, weight.dtype)
-        self._book([site := self._site(weight.leaf, weight.partition)])
-        self._ticket, fetched = self._fetch(site, self._ticket, weight.dtype)
-        return fetched
+        partition = weight.partition
+        if not partition.size:
+            return jnp.zeros(partition.shape, weight.dtype)
+        site = self._site(weight, FETCH)
+        shape = [1 if axis in site.axes else n for axis, n in enumerate(partition.piece_shape)]
+        like = jax.ShapeDtypeStruct(shape, self._dtypes[site.leaf])
+        call = functools.partial(calls.fetch, site=site.number, like=like)
+        fetch = _on_each_device(call, partition, jax.P(), (jax.P(), partition.host_spec))
+        self._ticket, pieces = fetch(self._ticket)
+        return partition.gather(pieces).astype(weight.dtype)
 
-    def send(self, leaf: int, partition: Partition, grad: jax.Array) -> None:
-        if partition.size:
-            self._book([site := self._site(leaf, partition, sends=True)])
-            self._ticket = self._send(site, self._ticket, grad)
+    def send(self, term: Term, grad: jax.Array) -> None:
+        partition = term.partition
+        if not partition.size:
+            return
+        site = self._site(term, self._terms[term.leaf])
+        self._terms[term.leaf] += 1
+        call = functools.partial(calls.send, site=site.number)
+        send = _on_each_device(call, partition, (jax.P(), partition.host_spec), jax.P())
+        if term.leaf in self._places and partition.mesh.size > 1:
+            # Otherwise the host's finer split would spread back into forward's arithmetic.
+            grad = jax.lax.with_sharding_constraint(grad, partition.device_sharding)
+        self._ticket = send(self._ticket, partition.scatter(grad))
 
     def loop(self, loop: Loop) -> tuple[Arrays, PyTree, list[None]]:
-        fetches = [self._site(x.leaf, x.partition, x.axis) for x in loop.fetches]
-        sends = [self._site(x.leaf, x.partition, x.axis, sends=True) for x in loop.sends]
-        self._book(fetches + sends, loop.scan.order)
+        outer, terms = self._text, self._terms
 
         def body(state: PyTree, slices: PyTree) -> tuple[PyTree, PyTree]:
-            (ticket, carry), fetched = state, []
-            for site, weight in zip(fetches, loop.fetches, strict=True):
-                ticket, layer = self._fetch(site, ticket, weight.dtype)
-                fetched.append(layer)
-            carry, ys, grads = loop.body(carry, slices, fetched)
-            for site, grad in zip(sends, grads, strict=True):
-                ticket = self._send(site, ticket, grad)
-            return (ticket, carry), ys
+            self._text, self._terms = [], terms.copy()  # JAX may trace a body twice.
+            self._ticket, carry = state
+            carry, ys, _ = loop.body(carry, slices, [])
+            return (self._ticket, carry), ys
 
         (self._ticket, carry), ys = loop.scan.run(body, (self._ticket, loop.carry), loop.resident)
-        return carry, ys, [None] * len(sends)
+        self._text = [*outer, _Repeat(loop.scan.order, self._text)]
+        return carry, ys, []
 
     def barrier(self, values: list[Any]) -> list[Any]:
         arrays = [x for x in values if not isinstance(x, Streamed)]
@@ -115,42 +141,32 @@ class DirectTransport(Transport):
         return [x if isinstance(x, Streamed) else arrays.pop(0) for x in values]
 
     def receipt(self) -> PyTree:
+        self._book(self._text, ())
         return self._ticket, self.schedule
 
-    def _site(
-        self, leaf: int, partition: Partition, axis: int | None = None, sends: bool = False
-    ) -> _Site:
-        term = self._terms[leaf] if sends else FETCH
-        self._terms[leaf] += sends
+    def _site(self, crossing: Crossing, term: int) -> _Site:
         self._sites += 1
-        return _Site(self._sites, leaf, term, partition, axis)
+        site = _Site(self._sites, crossing.leaf, term, crossing.partition, crossing.axes)
+        self._text.append(site)
+        return site
 
-    def _book(self, sites: Sequence[_Site], layers: Iterable[int] = (0,)) -> None:
-        self.schedule.transfers += [self._transfer(site, i) for i in layers for site in sites]
-
-    def _transfer(self, site: _Site, layer: int) -> Transfer:
-        transfer = site.transfer(layer)
-        if (place := self._places.get(site.leaf)) is None:
-            return transfer
-        size = transfer.width * np.dtype(self._dtypes[site.leaf]).itemsize
-        return Transfer(site.number, ACTIVATIONS, site.term, place + layer * size, 1, size, size)
-
-    def _fetch(self, site: _Site, ticket: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, Any]:
-        partition = site.partition
-        shape = [1 if axis == site.axis else n for axis, n in enumerate(partition.piece_shape)]
-        like = jax.ShapeDtypeStruct(shape, self._dtypes[site.leaf])
-        call = functools.partial(calls.fetch, site=site.number, like=like)
-        fetch = _on_each_device(call, partition, jax.P(), (jax.P(), partition.host_spec))
-        ticket, pieces = fetch(ticket)
-        return ticket, partition.gather(pieces).astype(dtype)
-
-    def _send(self, site: _Site, ticket: jax.Array, grad: jax.Array) -> jax.Array:
-        call = functools.partial(calls.send, site=site.number)
-        send = _on_each_device(call, site.partition, (jax.P(), site.partition.host_spec), jax.P())
-        if site.leaf in self._places and site.partition.mesh.size > 1:
-            # Otherwise the host's finer split would spread back into forward's arithmetic.
-            grad = jax.lax.with_sharding_constraint(grad, site.partition.device_sharding)
-        return send(ticket, site.partition.scatter(grad))
+    def _book(self, text: Sequence[_Site | _Repeat], indices: tuple[int, ...]) -> None:
+        """Unrolls the loops."""
+        for entry in text:
+            if isinstance(entry, _Repeat):
+                for index in entry.order:
+                    self._book(entry.body, (*indices, index))
+                continue
+            transfer = entry.transfer(indices)
+            size = transfer.rows * transfer.width * np.dtype(self._dtypes[entry.leaf]).itemsize
+            if (place := self._places.get(entry.leaf)) is not None:
+                first = place + sum(indices) * size
+                transfer = Transfer(entry.number, ACTIVATIONS, entry.term, first, 1, size, size)
+            self.schedule.transfers.append(transfer)
+            if entry.term == FETCH:
+                self.schedule.fetched_bytes += size
+            else:
+                self.schedule.sent_bytes += size
 
 
 def _on_each_device(call: Callable, partition: Partition, operands: Any, results: Any) -> Callable:

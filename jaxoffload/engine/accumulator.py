@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxoffload._cluster import Cluster
 from jaxoffload.device.route import GradientBuffer, Gradients, Route, Staged
-from jaxoffload.engine import budget
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.engine.cores import CoreTeams
 from jaxoffload.engine.progress import Norms, Progress
@@ -45,21 +44,21 @@ class WindowGradient(NamedTuple):
 
 
 class Accumulator:
-    """Owns the sums: none, one, or with a delay on the direct route two, which take turns.
+    """Owns the sums: none, one, or two that take turns.
 
-    The direct route adds a gradient during backward. For the others, `add` does so afterwards.
+    A route may add a gradient during backward. Otherwise `add` does so afterwards.
     """
 
     def __init__(
         self, blueprint: Blueprint, route: Route, cluster: Cluster, cores: CoreTeams
     ) -> None:
         self._cluster, self._cores = cluster, cores
-        self._length, self._route_adds = blueprint.options.accumulate, blueprint.is_direct
+        self._length, self._route_adds = blueprint.options.accumulate, route.sums_gradients
         self._disk = blueprint.store if blueprint.spills_staged else None
 
         def allocate(types: Sequence[PlaneType]) -> list[Staged]:
             if blueprint.stages_sums:
-                return budget.stage(blueprint, route, types, Tier.GRADIENTS)
+                return blueprint.stage(route, types, Tier.GRADIENTS)
             return list(map(Staged, (self._disk or Store()).allocate(types, Tier.GRADIENTS)))
 
         self._sums = list(map(allocate, blueprint.sum_types))

@@ -1,6 +1,7 @@
 """Builds a Trainer's parts, refusing what cannot work before the large allocations."""
 
 import dataclasses
+import functools
 import logging
 import warnings
 from collections.abc import Sequence
@@ -10,11 +11,9 @@ import jax
 
 from jaxoffload import _trees
 from jaxoffload._cluster import Cluster
-from jaxoffload._machine import format_bytes
+from jaxoffload._host import format_bytes
 from jaxoffload._types import LossFn, Optimizer, PyTree
 from jaxoffload.device import pinned
-from jaxoffload.device.callback import CallbackRoute
-from jaxoffload.device.direct import DirectRoute
 from jaxoffload.device.program import Program
 from jaxoffload.device.route import Route
 from jaxoffload.engine import direct_check, memory, pool
@@ -24,7 +23,7 @@ from jaxoffload.engine.cores import CoreTeams
 from jaxoffload.engine.host_state import HostState
 from jaxoffload.engine.pipeline import Pipeline
 from jaxoffload.engine.weights import DeviceWeights
-from jaxoffload.model.options import Options
+from jaxoffload.spec.options import Options
 
 log = logging.getLogger("jaxoffload")
 
@@ -46,42 +45,40 @@ def assemble(
 
     cluster = Cluster(mesh)
     cores = CoreTeams(cluster, mesh.local_devices)
-    if blueprint.is_direct and (failure := cluster.attempt(lambda: _test_direct(mesh))):
-        warnings.warn(
-            f"jaxoffload: transfer='direct' failed its self-test: {failure}. Using "
-            "transfer='pinned' if the host has the memory for that"
-            + ", without offload_activations" * bool(options.offload_activations)
-            + ".",
-            stacklevel=3,
-        )
-        options = dataclasses.replace(options, transfer="pinned", offload_activations=False)
-        blueprint = Blueprint(params, optimizer, options)
-    budget = Budget(blueprint)
-    try:
-        cluster.together(lambda: budget.require(cores.processes_on_host))
-        with cluster.agreeing(OSError, MemoryError):
-            pipeline = build(loss_fn, blueprint, values, moments, cluster, cores, budget)
-    except BaseException:
-        blueprint.store.discard()  # The error's traceback would hold on to the disk's space.
-        raise
-    route = pipeline.program.route
-    if isinstance(route, DirectRoute) and (notice := route.unpinned_notice()):
+    fallbacks = _fallbacks(options)
+    while True:
+        budget = Budget(blueprint)
+        try:
+            cluster.together(functools.partial(budget.require, cores.processes_on_host))
+            if not (failure := _try_route(blueprint, cluster)):
+                with cluster.agreeing(OSError, MemoryError):
+                    parts = blueprint, blueprint.new_route(), cluster, cores, budget
+                    pipeline = build(loss_fn, values, moments, *parts)
+                break
+        except BaseException:
+            blueprint.store.discard()  # The error's traceback would hold on to the disk's space.
+            raise
+        blueprint = _fall_back(params, blueprint, fallbacks, failure)
+    if notice := pipeline.program.route.notice():
         warnings.warn(f"jaxoffload: {notice}", stacklevel=3)
     return pipeline
 
 
 def build(
     loss_fn: LossFn,
-    blueprint: Blueprint,
     values: Sequence[Any],
     moments: list[Any] | None,
+    blueprint: Blueprint,
+    route: Route,
     cluster: Cluster,
     cores: CoreTeams,
     budget: Budget,
 ) -> Pipeline:
     """Allocates what the blueprint lists, with no checks."""
     budget.allot()
-    weights = _connect(loss_fn, blueprint, cluster, cores)
+    weights = DeviceWeights(blueprint, Program(loss_fn, blueprint.model, blueprint.options, route))
+    cluster.together(lambda: route.connect(blueprint.rings, blueprint.link_buffer_bytes, cores.run))
+    cluster.together(weights.stage)
     state = HostState(blueprint, weights, cluster, cores)
     state.initialize(values, moments)
     return Pipeline(blueprint, weights, state, cluster, cores, budget)
@@ -100,45 +97,56 @@ def _match_state(opt_state: PyTree, blueprint: Blueprint) -> list[Any]:
         ) from None
 
 
-def _test_direct(mesh: jax.sharding.Mesh) -> None:
-    for device in mesh.local_devices:
+def _try_route(blueprint: Blueprint, cluster: Cluster) -> str | None:
+    """Why it cannot be used. The route is part of the step, so all processes take the same."""
+    trial = TRIALS.get(blueprint.options.transfer)
+    return trial and cluster.attempt(lambda: trial(blueprint))
+
+
+def _fallbacks(options: Options) -> list[str]:
+    """A callback comes last: it is the slowest, and XLA stages it through pinned memory too."""
+    names = ["pinned", "direct"] if options.stream_params else ["pinned", "direct", "callback"]
+    return [name for name in names if name != options.transfer]
+
+
+def _fall_back(params: PyTree, failed: Blueprint, fallbacks: list[str], failure: str) -> Blueprint:
+    """Takes the first of the `fallbacks`, aloud."""
+    failed.store.discard()
+    if not fallbacks:
+        raise MemoryError(f"stream_params=True has no route left: {failure}")
+    options = dataclasses.replace(
+        failed.options, transfer=fallbacks.pop(0), offload_activations=False
+    )
+    loss = ", without offload_activations" if failed.options.offload_activations else ""
+    message = f"jaxoffload: {failure}. Using transfer={options.transfer!r}{loss}."
+    warnings.warn(message, stacklevel=4)
+    return Blueprint(params, failed.optimizer, options, failed)
+
+
+def _try_direct(blueprint: Blueprint) -> None:
+    folder = blueprint.options.state_dir if blueprint.spills_staged else None
+    for device in blueprint.model.mesh.local_devices:
         if device.platform not in direct_check.TRUSTED_PLATFORMS:
-            direct_check.self_test(device, build)
+            try:
+                direct_check.self_test(device, build, folder)
+            except Exception as error:
+                raise RuntimeError(f"transfer='direct' failed its self-test: {error}") from error
 
 
-def _connect(
-    loss_fn: LossFn, blueprint: Blueprint, cluster: Cluster, cores: CoreTeams
-) -> DeviceWeights:
-    """Stages the weights on a route. That is part of the step, so all processes take the same."""
-    model, options = blueprint.model, blueprint.options
-    partitions = [leaf.partition for leaf in model.trained]
-
-    def on(route: Route) -> DeviceWeights:
-        return DeviceWeights(blueprint, Program(loss_fn, model, options, route))
-
-    def stage_pinned() -> None:
-        if model.platform == "gpu":
-            pool.reserved_bytes(memory.pool_allocations(blueprint), pool.limit())
+def _try_pinned(blueprint: Blueprint) -> None:
+    model, allocations = blueprint.model, memory.pool_allocations(blueprint)
+    try:
         pinned.self_test(model.mesh.local_devices[0])
-        weights.stage()
+        if model.platform == "gpu":
+            pool.reserved_bytes(allocations, pool.limit())
+            # The pool keeps these bytes. Else the driver might refuse only the first gradients.
+            route = blueprint.new_route()
+            _ = [route.stage(*plane) for plane in blueprint.staged_types]
+    except Exception as error:
+        raise RuntimeError(
+            f"cannot use {format_bytes(sum(allocations))} of pinned host memory for each GPU, "
+            f"which the driver may limit, and {pool.SETTING} caps when JAX starts: {error}"
+        ) from error
 
-    if blueprint.is_direct:
-        weights = on(direct := DirectRoute(model, options.compute_dtype))
-        buffers = blueprint.link_buffer_bytes
-        cluster.together(lambda: direct.connect(blueprint.rings, buffers, cores.run))
-        cluster.together(weights.stage)
-        return weights
-    if options.transfer == "pinned":
-        weights = on(pinned.PinnedRoute(partitions))
-        if not (failure := cluster.attempt(stage_pinned)):
-            return weights
-        reason = (
-            f"cannot use {format_bytes(sum(memory.pool_allocations(blueprint)))} of pinned host "
-            f"memory for each GPU, which {pool.SETTING} caps when JAX starts: {failure}"
-        )
-        if options.stream_params:
-            raise MemoryError(f"stream_params=True {reason}")
-        warnings.warn(f"jaxoffload: {reason}. Using the slower transfer='callback'.", stacklevel=5)
-    weights = on(CallbackRoute(partitions, options.compute_dtype))
-    weights.stage()
-    return weights
+
+TRIALS = {"direct": _try_direct, "pinned": _try_pinned}

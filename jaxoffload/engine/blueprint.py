@@ -10,17 +10,21 @@ import numpy as np
 
 from jaxoffload import _trees
 from jaxoffload._types import Optimizer, PyTree
-from jaxoffload.device.direct import Rings
+from jaxoffload.device.callback import CallbackRoute
+from jaxoffload.device.direct import DirectRoute
+from jaxoffload.device.pinned import PinnedRoute
+from jaxoffload.device.route import Rings, Route, Staged
 from jaxoffload.fusion.analysis import Unfused, analyze
 from jaxoffload.fusion.fused import Fused, FusedLeaf
 from jaxoffload.kernel import link
 from jaxoffload.kernel.chunks import CHUNK_ELEMENTS
-from jaxoffload.model.leaves import ModelTree
-from jaxoffload.model.options import Options
+from jaxoffload.spec.leaves import ModelTree
+from jaxoffload.spec.options import Options
 from jaxoffload.state.codecs import Codec, PackedMaster, PackedMoments, Plain
 from jaxoffload.state.disk import DiskStore
 from jaxoffload.state.stores import PlaneType, Store, Tier, piece_bytes
 
+ROUTES: dict[str, type[Route]] = {x.name: x for x in (PinnedRoute, DirectRoute, CallbackRoute)}
 # The most of `host_memory` that goes to a sweep's buffers and, on the CPU backend, to a ring.
 SWEEP_SHARE, CPU_RING_SHARE = 16, 64
 
@@ -88,29 +92,37 @@ class Blueprint:
         self.frozen_types = [
             PlaneType(leaf.partition, _trees.stored_type(leaf.type).dtype) for leaf in model.frozen
         ]
-        self.is_direct = options.transfer == "direct"
-        self.stages_sums = self.is_direct and options.accumulate == 1
-        self.spills_staged = self.is_direct and bool(options.state_dir and options.host_memory)
+        self.route_type = route = ROUTES[options.transfer]
+        self.stages_sums = route.sums_gradients and options.accumulate == 1
+        self.spills_staged = route.adopts_memory and bool(options.state_dir and options.host_memory)
         self.store = self._choose_store()
 
     @property
     def processes(self) -> int:
         mesh = self.model.mesh
-        return (
-            1
-            if isinstance(mesh, jax.sharding.AbstractMesh)
-            else mesh.size // len(mesh.local_devices)
-        )
+        if isinstance(mesh, jax.sharding.AbstractMesh):
+            return 1
+        return mesh.size // len(mesh.local_devices)
+
+    def new_route(self) -> Route:
+        return self.route_type.of(self.model, self.options.compute_dtype)
+
+    def stage(self, route: Route, types: Sequence[PlaneType], tier: Tier) -> list[Staged]:
+        """Planes that the device copies from or to: the store's if they may spill."""
+        if tier in self.spillable:
+            return list(map(route.adopt, self.store.allocate(types, tier)))
+        return [route.stage(*plane) for plane in types]
 
     @property
     def sum_types(self) -> list[list[PlaneType]]:
-        """Each sum of a window's gradients. The direct route has no other place for a gradient."""
+        """Each sum of a window's gradients. One that the route writes has a twin under a delay."""
+        is_the_routes = self.route_type.sums_gradients
         if self.options.accumulate == 1:
-            return [self.weight_types] * self.copies if self.is_direct else []
-        is_narrow = self.is_direct and self.options.state_dtype == jnp.int8
+            return [self.weight_types] * self.copies if is_the_routes else []
+        is_narrow = is_the_routes and self.options.state_dtype == jnp.int8
         dtype = np.dtype(jnp.bfloat16 if is_narrow else np.float32)
         planes = [PlaneType(leaf.partition, dtype) for leaf in self.model.trained]
-        return [planes] * (self.copies if self.is_direct else 1)
+        return [planes] * (self.copies if is_the_routes else 1)
 
     @property
     def streamed_frozen_types(self) -> list[PlaneType]:
@@ -121,7 +133,7 @@ class Blueprint:
     def staged_types(self) -> list[PlaneType]:
         """What the route holds at its peak, in the order of allocation, but for its rings."""
         weights = self.copies * self.weight_types
-        gradients = weights if self.stages_sums or not self.is_direct else []
+        gradients = weights if self.stages_sums or not self.route_type.sums_gradients else []
         return weights + self.streamed_frozen_types + gradients
 
     @functools.cached_property
@@ -149,15 +161,12 @@ class Blueprint:
 
     @property
     def rings(self) -> Rings:
-        """What the direct route takes on each device, outside JAX's pool."""
-        if not self.is_direct:
-            return Rings()
         trained = sum(piece_bytes(self.weight_types))
         streamed = trained + sum(piece_bytes(self.streamed_frozen_types))
         most = None
         if self.model.platform == "cpu" and self.spills_staged:  # Nothing overlaps there anyway.
             most = self.options.host_memory // (CPU_RING_SHARE * self.model.mesh.size)
-        return Rings.of(trained, streamed if self.options.stream_params else 0, most)
+        return self.route_type.rings(trained, streamed if self.options.stream_params else 0, most)
 
     @property
     def link_buffer_bytes(self) -> int:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from jaxoffload import _machine, _threads
+from jaxoffload import _host, _threads
 from jaxoffload._cluster import Cluster
 from jaxoffload._types import Device
 from jaxoffload.state.arrays import HostArray, pieces_of
@@ -54,16 +54,16 @@ class CoreTeams:
     """Runs work on the pieces, each team on its own cores."""
 
     def __init__(self, cluster: Cluster, devices: Sequence[Device]) -> None:
-        cores = _machine.allowed_cores()
+        cores = _host.allowed_cores()
         own = [socket.gethostname(), cores, [getattr(d, "numa_node", None) for d in devices]]
         everyone = cluster.share(own)
         self.processes_on_host = sum(host == own[0] for host, _, _ in everyone)
         neighbors = [rank for rank, other in enumerate(everyone) if other[:2] == own[:2]]
         self.teams = [Team([0], [])]  # A lone piece leaves the choice to the kernel.
         if len(neighbors) * len(devices) > 1:
-            nodes = [[core for core in node if core in cores] for node in _machine.numa_nodes()]
+            nodes = [[core for core in node if core in cores] for node in _host.numa_nodes()]
             homes = [everyone[rank][2] for rank in neighbors]
-            teams = divide(nodes or [cores], homes, _machine.cpu_quota())
+            teams = divide(nodes or [cores], homes, _host.cpu_quota())
             self.teams = teams[neighbors.index(cluster.rank)]
 
     def run(self, work: Callable[[list[int]], Result]) -> list[Result]:

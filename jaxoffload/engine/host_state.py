@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoffload import _machine, _trees
+from jaxoffload import _host, _trees
 from jaxoffload._cluster import Cluster
 from jaxoffload._types import PyTree
 from jaxoffload.device.route import Staged
@@ -18,7 +18,7 @@ from jaxoffload.engine.weights import DeviceWeights, Snapshot
 from jaxoffload.fusion.analysis import find_hyperparams
 from jaxoffload.fusion.fused import Fused
 from jaxoffload.kernel import chunks
-from jaxoffload.model.leaves import Leaf
+from jaxoffload.spec.leaves import Leaf
 from jaxoffload.state.arrays import HostArray, LocalArray, Reader, collect, reader
 from jaxoffload.state.codecs import Encoded
 from jaxoffload.state.stores import Lease, PlaneType, Tier, Use
@@ -97,7 +97,7 @@ class HostState:
     def set_params(self, values: Sequence[Any]) -> None:
         for array, value in zip(self.params, values, strict=True):
             array.load(value)
-        _machine.return_freed_memory()
+        _host.return_freed_memory()
 
     def find_hyperparams(self, values: Mapping[str, Any]) -> list[tuple[LocalArray, np.ndarray]]:
         """Checks the values, and pairs each with every leaf of the state that it belongs in."""

@@ -4,14 +4,17 @@ from typing import NamedTuple
 
 import jax
 
-from jaxoffload import _trees
-from jaxoffload._machine import format_bytes
+from jaxoffload import _host, _trees
+from jaxoffload._host import format_bytes
+from jaxoffload.device.launch import Needs
 from jaxoffload.engine import pool
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.fusion.fused import Fused
 from jaxoffload.state.stores import Tier, piece_bytes, total_bytes
 
 RATED_TERABYTES = 600  # A usual warranty for a consumer drive of 1 TB.
+# Beyond what the process holds at the start: for the compiler, and for loading and saving.
+HEADROOM_BYTES = 256 << 20
 
 
 class Footprint(NamedTuple):
@@ -24,22 +27,76 @@ class Footprint(NamedTuple):
     written: int
 
 
+class Host(NamedTuple):
+    """What the count must know of the machine.
+
+    Attributes:
+        is_device: Whether the CPU computes, so that the device's memory is the host's.
+        process_bytes: What each process holds by itself. With GPUs it is at least CUDA's baseline.
+        pool_limit_gib: Of XLA's pinned pool, in place of the environment's.
+    """
+
+    is_device: bool = False
+    process_bytes: int = 0
+    pool_limit_gib: int | None = None
+
+
 class HostUse(NamedTuple):
     """Bytes on all hosts together.
 
     Attributes:
         footprint: The Trainer's own arrays.
+        process: What the processes and CUDA take by themselves.
+        beside: What else the Trainer takes, whatever its batch. It includes `pool_slack`.
+        step: What its programs work in.
         pool_slack: What XLA's pinned pools take beyond what they hold.
-        baseline: What the processes and CUDA take by themselves.
         better_limit_gib: A limit for those pools that is needed, or that saves memory.
     """
 
-    total: int
     footprint: Footprint
-    pinned: int = 0
-    pool_slack: int = 0
-    baseline: int = 0
-    better_limit_gib: int | None = None
+    process: int
+    beside: int
+    step: int
+    pool_slack: int
+    better_limit_gib: int | None
+
+    @property
+    def outside(self) -> int:
+        return self.process + self.beside + self.step
+
+    @property
+    def total(self) -> int:
+        return self.footprint.host + self.outside
+
+
+def process_bytes() -> int:
+    """What a Trainer that is made now counts for this process."""
+    return _host.resident_bytes() + HEADROOM_BYTES
+
+
+def count(blueprint: Blueprint, host: Host, needs: Needs) -> HostUse:
+    """The one sum that the Trainer's budget, `plan` and `finetune` all go by."""
+    options, devices = blueprint.options, blueprint.model.mesh.size
+    process, weights = host.process_bytes * blueprint.processes, total_bytes(blueprint.weight_types)
+    slack, better = 0, None
+    if host.is_device:
+        step = needs.on_device + needs.activations
+        beside = sum(blueprint.rings) * devices + (0 if options.stream_params else weights)
+    else:
+        step = needs.pinned + needs.activations
+        process = max(process, pool.BASELINE_BYTES * devices)
+        slack, better = _pool_slack(blueprint, needs.pinned, host.pool_limit_gib)
+        beside = slack * devices
+    if options.host_memory and not blueprint.spills_staged:
+        beside += spare_weight_bytes(blueprint)
+    own = footprint(blueprint, process + beside + step * devices)
+    return HostUse(own, process, beside, step * devices, slack * devices, better)
+
+
+def spare_weight_bytes(blueprint: Blueprint) -> int:
+    """With a forecast in the device's weights, `evaluate` stages a copy without one."""
+    delay = blueprint.options.delay
+    return total_bytes(blueprint.weight_types) if delay and delay.lookahead else 0
 
 
 def footprint(blueprint: Blueprint, outside: int = 0) -> Footprint:
@@ -50,7 +107,9 @@ def footprint(blueprint: Blueprint, outside: int = 0) -> Footprint:
         for tier, types in blueprint.spillable.items()
     }
     host, staged = _bytes_without_a_disk(blueprint)
-    pinned = [Tier.FROZEN, Tier.WEIGHTS] + [Tier.GRADIENTS] * blueprint.stages_sums
+    pinned = [Tier.FROZEN, Tier.WEIGHTS]
+    if blueprint.stages_sums:
+        pinned.append(Tier.GRADIENTS)
     passes = _passes(blueprint)
     return Footprint(
         host=host - sum(spilled.values()),
@@ -114,35 +173,23 @@ def _unfused_bytes(blueprint: Blueprint) -> int:
 
 def pool_allocations(blueprint: Blueprint) -> list[int]:
     """What each GPU takes from XLA's pinned pool."""
-    return piece_bytes(blueprint.staged_types) if blueprint.options.transfer == "pinned" else []
+    return piece_bytes(blueprint.staged_types) if blueprint.route_type.uses_pool else []
 
 
-def count(
-    blueprint: Blueprint, scratch: int = 0, limit_gib: int | None = None, other: int = 0
-) -> HostUse:
-    """For a Trainer on GPUs.
-
-    Args:
-        scratch: The pinned memory that the compiled step takes for each GPU, activations included.
-        limit_gib: Of XLA's pinned pool, in place of the environment's. If the limit is too low, the
-            count is for the least that works.
-        other: What the processes hold beyond their baseline, such as data.
-    """
-    slack, better = 0, None
-    if allocations := pool_allocations(blueprint):
-        allocations.append(scratch)
-        gib = pool.tightest_limit_gib(allocations)
-        least = pool.reserved_bytes(allocations, gib << 30)
-        try:
-            taken = pool.reserved_bytes(allocations, limit_gib << 30 if limit_gib else pool.limit())
-            better = gib if least < taken else None
-        except MemoryError:
-            taken, better = least, gib
-        slack = taken - sum(allocations)
-    devices = blueprint.model.mesh.size
-    scratch, slack, baseline = (devices * size for size in (scratch, slack, pool.BASELINE_BYTES))
-    own = footprint(blueprint, outside := scratch + slack + baseline + other)
-    return HostUse(own.host + outside, own, own.staged + scratch, slack, baseline, better)
+def _pool_slack(
+    blueprint: Blueprint, scratch: int, limit_gib: int | None
+) -> tuple[int, int | None]:
+    """For each GPU, and a better limit. If the limit is too low, it is for the least that works."""
+    if not (allocations := pool_allocations(blueprint)):
+        return 0, None
+    allocations.append(scratch)
+    tightest = pool.tightest_limit_gib(allocations)
+    least = pool.reserved_bytes(allocations, tightest << 30)
+    try:
+        taken = pool.reserved_bytes(allocations, limit_gib << 30 if limit_gib else pool.limit())
+    except MemoryError:
+        return least - sum(allocations), tightest
+    return taken - sum(allocations), tightest if least < taken else None
 
 
 def unfused_notice(blueprint: Blueprint) -> str | None:

@@ -11,7 +11,7 @@ import math
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -21,21 +21,19 @@ import optax
 
 from jaxoffload import _trees
 from jaxoffload._types import Optimizer, PyTree
-from jaxoffload.device.direct import DirectRoute
 from jaxoffload.engine.accumulator import WindowGradient
 from jaxoffload.engine.cores import CoreTeams
 from jaxoffload.fusion.fused import Advance, Fused, FusedLeaf, LeafStep
 from jaxoffload.kernel import chunks
-from jaxoffload.kernel.link import FETCH
-from jaxoffload.kernel.memory import private_zeros
-from jaxoffload.model.leaves import ModelTree
+from jaxoffload.kernel.pages import private_zeros
+from jaxoffload.spec.leaves import ModelTree
 from jaxoffload.state.arrays import HostArray, collect
 from jaxoffload.state.codecs import Encoded
-from jaxoffload.state.stores import Batch, Lease, Store, Use
+from jaxoffload.state.stores import Batch, Lease, Order, Store, Use
 from jaxoffload.transform.placement import on_cpu_device
 
-# Given a route, a fused update goes in the order of its fetches, and releases each chunk to it.
-Write: TypeAlias = Callable[[DirectRoute | None], None]
+# It writes as it is iterated. A fused one keeps to any order, and yields the chunks that are done.
+Write: TypeAlias = Callable[[Order | None], Iterable[Batch]]
 
 
 class Update(NamedTuple):
@@ -102,15 +100,16 @@ class FusedOptimizer:
         number: int,
         gradient: WindowGradient,
         out: list[HostArray],
-        route: DirectRoute | None,
-    ) -> None:
+        order: Order | None,
+    ) -> Iterator[Batch]:
         steps = {i: step for i, step in enumerate(now.leaves) if step}
         planes, bounds = {}, {}
         for i, (_, master, moments) in self._leaves.items():
             first, norm = moments[0], gradient.norms.leaves[i]
             planes[i] = [Use(gradient.leaves[i], writes=False)]
             planes[i] += [Use(plane) for encoded in (master, *moments) for plane in encoded.planes]
-            planes[i] += [Use(out[i], reads=False)] * (out[i] is not master.planes[0])
+            if out[i] is not master.planes[0]:
+                planes[i].append(Use(out[i], reads=False))
             bounds[i] = first.codec.bound_after(first.bound, steps[i].coefficients, norm * norm)
 
         def task(lease: Lease) -> chunks.Task:
@@ -146,19 +145,9 @@ class FusedOptimizer:
         def visit(leases: list[Lease]) -> None:
             self._cores.run(functools.partial(run_kernel, leases))
 
-        def release(batch: Batch) -> None:
-            if route:
-                for leaf, chunk in batch:
-                    route.release(leaf, chunk)
-
-        order = None
-        if route:
-            fetches = (x for x in route.schedule.transfers if x.term == FETCH and x.leaf in planes)
-            order = [(x.leaf, x.first, x.end) for x in fetches]
-            for i in set(range(len(out))) - self._leaves.keys():  # They never move.
-                for chunk in out[i].chunks(sys.maxsize):
-                    route.release(i, chunk)
-        self._store.sweep(planes, visit, order, done=release)
+        still = (i for i in range(len(out)) if i not in self._leaves)
+        yield [(i, chunk) for i in still for chunk in out[i].chunks(sys.maxsize)]
+        yield from self._store.sweeping(planes, visit, order)
         for i, bound in bounds.items():
             self._leaves[i].moments[0].bound = bound
         for index, value in now.scalars.items():
@@ -205,12 +194,13 @@ class JittedOptimizer:
                 self._step(params, state, grads, scale, loss, forecasts=forecasts)
             )
 
-        def write(_: object) -> None:
+        def write(_: Order | None) -> list[Batch]:
             with on_cpu_device():
                 self._store(state)
             for arrays, values in ((self._master, params), (out, ahead if forecasts else params)):
                 for array, leaf in zip(arrays, jax.tree.leaves(values), strict=True):
                     array.assign(np.asarray(leaf))
+            return []
 
         return write
 

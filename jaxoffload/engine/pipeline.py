@@ -11,7 +11,7 @@ them depends on the worker alone:
     on a hidden job    the worker; each chunk of the sum and of the weights that it has released
                        is the device's
 
-A step that fails before it is counted has changed nothing, except on the direct route: there
+A step that fails before it is counted has changed nothing, unless its route sums gradients: then
 backward writes the open window's sum, which with a delay is not the one that the worker reads.
 """
 
@@ -25,13 +25,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
-from jax.stages import Compiled
+from jax.stages import Wrapped
 
 from jaxoffload._cluster import Cluster
-from jaxoffload.device.direct import DirectRoute
+from jaxoffload._compat import xla_gpu
+from jaxoffload.device.launch import Launch
 from jaxoffload.device.rewrite import NOTHING_TO_OFFLOAD
-from jaxoffload.device.route import Launch
+from jaxoffload.device.route import Fence
 from jaxoffload.engine.accumulator import Accumulator, MicroBatch
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.engine.budget import Budget
@@ -42,6 +44,7 @@ from jaxoffload.engine.progress import LossScale, Norms, Progress, Window
 from jaxoffload.engine.results import Phase, StepResult, timed
 from jaxoffload.engine.weights import DeviceWeights, Snapshot
 from jaxoffload.engine.worker import Worker, finish
+from jaxoffload.state.stores import Order
 
 log = logging.getLogger("jaxoffload")
 
@@ -71,14 +74,14 @@ class Pipeline:
         self.progress = Progress(shown, shown, loss_scale=scale).showing(shown)
         # An unfused update gathers its leaves, and no other collective may run beside that.
         self._gathers = not blueprint.is_fused and cluster.size > 1
-        self._direct = route if isinstance(route, DirectRoute) else None
         # The device may wait for a hidden update, so that must not need JAX as an unfused one does.
         can_hide = blueprint.is_fused and self.options.stream_params and not self.options.delay
-        self._hiding_route = self._direct if can_hide else None
+        self._fence = route.fence if can_hide else None
         self._worker, self._launcher = Worker("jaxoffload-update"), Worker("jaxoffload-launch")
-        # JAX's caches keep the route, which must not keep the state.
-        self._budget, pipeline = budget, weakref.proxy(self)
-        route.admit = lambda *needs: pipeline._admit(*needs)
+        self._budget = budget
+        # JAX's caches keep the route, which must not keep its rings and threads for that long.
+        self._close_route = weakref.finalize(self, route.close)
+        self._close_route.atexit = False
         self._is_delayed = False  # Whether the device may overtake the worker's job.
         self._phases: list[Phase] = []  # Of jobs that no step has reported.
 
@@ -89,16 +92,15 @@ class Pipeline:
         self._catch_up()
         self._evaluated = None
         exact = program.find_exact(program.loss_fn, args)
-        with timed("transfer", phases):
-            weights, scale = self._upload(self.progress.visible, exact), self.progress.window_scale
-        with timed("device", phases):
-            launch = program.prepare(program.step, weights, np.float32(scale), args=args)
-        if self._expects_activations and self._direct:
-            self._expects_activations = False  # A later batch may well be too small to have any.
-            if not self._direct.schedule.activation_bytes:
-                log.warning("jaxoffload: %s", NOTHING_TO_OFFLOAD)
-        batch = MicroBatch(weight, scale, is_first=not self.progress.window.weight)
-        loss, aux, norms = self._launcher.call(lambda: self._run(launch, batch, phases))
+        with self._explaining_pinning():
+            with timed("transfer", phases):
+                weights = self._upload(self.progress.visible, exact)
+            scale = self.progress.window_scale
+            with timed("device", phases):
+                launch = self._prepare(program.step, weights, np.float32(scale), args=args)
+            self._check_offloading(launch)
+            batch = MicroBatch(weight, scale, is_first=not self.progress.window.weight)
+            loss, aux, norms = self._launcher.call(lambda: self._run(launch, batch, phases))
 
         if not self._is_delayed:
             self._wait_for_worker(phases)
@@ -110,26 +112,39 @@ class Pipeline:
         by_leaf = self.state.model.trained_tree(norms.leaves)
         return StepResult(loss, aux, norms.total, skipped, scale, tuple(phases), by_leaf)
 
+    def _prepare(self, jitted: Wrapped, *operands: Any, args: Sequence[Any]) -> Launch:
+        launch = self.program.prepare(jitted, *operands, args=args)
+        if launch.is_new:
+            self._launcher.call(lambda: self._admit(launch))
+        return launch
+
+    def _admit(self, launch: Launch) -> None:
+        """On the launcher: compiles a program, and makes room on the host for what it needs."""
+        with self.program.scope():
+            needs = launch.compile()
+        self._worker.join()  # It uses the planes that may move, and talks to the other processes.
+        with self.cluster.agreeing(Exception):
+            self._budget.admit(needs, self.program.route)
+        launch.accept()
+
     def _run(
         self, launch: Launch, batch: MicroBatch, phases: list[Phase]
     ) -> tuple[Any, Any, Norms | None]:
         """On the launcher: runs the device. Returns the loss, `aux` and the norms to report."""
         route, before = self.program.route, self.progress
+        buffer = self.accumulator.buffer_for(batch, before)
         try:
             with self._sharing_disk_errors():
                 try:
-                    with timed("device", phases):
-                        route.expect(self.accumulator.buffer_for(batch, before))
-                        sent, loss, aux = launch()
+                    with timed("device", phases), self.program.scope():
+                        sent, loss, aux = route.run_step(launch, buffer)
                     with timed("transfer", phases):
                         batch = batch._replace(gradients=route.receive(sent))
                 finally:
                     self._wait_for_worker(phases)  # Its error may be what stopped the device.
             return loss, aux, self._count(batch, float(loss))
         except BaseException as error:
-            has_written = batch.weight and self._direct and self._direct.has_written
-            route.expect(None)
-            if has_written and before.window.weight:
+            if launch.has_written and before.window.weight:
                 self._spoil_window(error)
             raise
 
@@ -157,7 +172,7 @@ class Pipeline:
         update = self.state.optimizer.prepare(progress.updates, self.options.forecasts(number))
         closed = replace(progress, windows=number + 1, window=Window()).showing(progress.latest)
         decide = lambda: self._decide(update, last, progress, closed)
-        if not (last and (route := self._hiding_route)):
+        if not (last and (fence := self._fence)):
             self._start(closed, lambda: self._update(*decide()), self.options.delays(number))
             return None
 
@@ -166,8 +181,8 @@ class Pipeline:
         if write is None:
             self.progress = shown
         else:
-            route.close_fence()
-            self._start(shown, lambda: self._update_hidden(write, route), is_delayed=True)
+            order = fence.close()
+            self._start(shown, lambda: self._update_hidden(write, fence, order), is_delayed=True)
         return decided.unreported
 
     def _decide(
@@ -189,8 +204,8 @@ class Pipeline:
     def _update(self, progress: Progress, write: Write | None) -> None:
         """On the worker: writes the state and the device's next weights."""
         with self._writing():
-            if write:
-                write(None)
+            for _ in write(None) if write else ():
+                pass
             if self.options.delays(progress.windows - 1):
                 self.progress = progress
             elif progress.latest.looks_ahead:  # The warm-up's last forecasts for the window after.
@@ -198,13 +213,14 @@ class Pipeline:
             else:
                 self.progress = progress.showing(progress.latest)
 
-    def _update_hidden(self, write: Write, route: DirectRoute) -> None:
+    def _update_hidden(self, write: Write, fence: Fence, order: Order) -> None:
         """The same, under the next forward pass, which fetches each chunk once it is written."""
         try:
             with self._writing():
-                write(route)
+                for batch in write(order):
+                    fence.release(batch)
         finally:
-            route.open_fence(self._damage)
+            fence.open(self._damage)
 
     # The Trainer's other calls.
 
@@ -233,10 +249,15 @@ class Pipeline:
                 evaluated = self.state.publish(self._weights.spare())
             self._evaluated = evaluated
         evaluator = self.program.evaluator(fn)
-        weights = self._upload(self._evaluated or latest, self.program.find_exact(fn, args))
-        launch = self.program.prepare(evaluator, weights, args=args)
-        with self._sharing_disk_errors():
-            return self._launcher.call(launch)
+        with self._explaining_pinning():
+            weights = self._upload(self._evaluated or latest, self.program.find_exact(fn, args))
+            launch = self._prepare(evaluator, weights, args=args)
+            with self._sharing_disk_errors():
+                return self._launcher.call(lambda: self._evaluate(launch))
+
+    def _evaluate(self, launch: Launch) -> Any:
+        with self.program.scope():
+            return self.program.route.run(launch)
 
     def settle(self, may_be_damaged: bool = False) -> HostState:
         """Waits for both threads. Until the next step or flush, the state is the caller's."""
@@ -257,8 +278,8 @@ class Pipeline:
         """Around a change of the settled state that could be cut short."""
         self._damage, self._evaluated = "restore or set_params was cut short", None
         self._weights.forget()
-        if self._direct:
-            self._direct.open_fence()  # A hidden update may have failed.
+        if self._fence:
+            self._fence.open()  # A hidden update may have failed.
         with self._sharing_disk_errors():
             yield
         self._damage = None
@@ -279,17 +300,27 @@ class Pipeline:
         self._weights.close()
         self._launcher.stop()
         self._worker.stop()
-        self.program.route.close()
+        self._close_route()
         self.state.store.close()
         self._worker.wait()
 
     # Handing work to the two threads, and what becomes of its errors.
 
-    def _admit(self, program: Compiled, activation_bytes: int) -> None:
-        if self.cluster.size > 1:
-            self._worker.join()  # It talks to the other processes too.
-        with self.cluster.agreeing(Exception):
-            self._budget.admit(self.program.route, self._worker.join, program, activation_bytes)
+    def _check_offloading(self, launch: Launch) -> None:
+        if self._expects_activations and not launch.executables.activation_bytes:
+            log.warning("jaxoffload: %s", NOTHING_TO_OFFLOAD)
+        self._expects_activations = False  # A later batch may well be too small to have any.
+
+    @contextlib.contextmanager
+    def _explaining_pinning(self) -> Iterator[None]:
+        """XLA's own message names only its own limit."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if xla_gpu.is_out_of_pinned_memory(error):
+                advice = self.program.route.if_pinning_fails
+                error.add_note(f"jaxoffload: the driver may refuse to pin more memory. {advice}")
+            raise
 
     def _sharing_disk_errors(self) -> contextlib.AbstractContextManager[None]:
         """Each process has its own disk. The other thread must be idle by the end."""

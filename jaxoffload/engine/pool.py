@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Sequence
 
-from jaxoffload._machine import format_bytes
+from jaxoffload._host import format_bytes
 
 SETTING = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # In GiB, despite its name.
 PREALLOCATE_SETTING = "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"

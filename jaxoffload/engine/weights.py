@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jaxoffload import _machine
+from jaxoffload import _host
 from jaxoffload.device.callback import upload_pieces
 from jaxoffload.device.program import Program
 from jaxoffload.device.route import Staged, spread
-from jaxoffload.engine import budget
 from jaxoffload.engine.blueprint import Blueprint
-from jaxoffload.model.leaves import Leaf
+from jaxoffload.spec.leaves import Leaf
 from jaxoffload.state.arrays import HostArray
 from jaxoffload.state.stores import Tier
 
@@ -44,7 +43,7 @@ class DeviceWeights:
     def stage(self) -> None:
         """Allocates the buffers, in the route's memory where the device reads them from there."""
         blueprint, route = self._blueprint, self.program.route
-        stage = functools.partial(budget.stage, blueprint, route)
+        stage = functools.partial(blueprint.stage, route)
         self.buffers = [
             stage(blueprint.weight_types, Tier.WEIGHTS) for _ in range(blueprint.copies)
         ]
@@ -56,7 +55,7 @@ class DeviceWeights:
     def spare(self) -> list[Staged]:
         """One more copy, for `evaluate`. One on the disk is kept, since it takes no RAM."""
         blueprint, route = self._blueprint, self.program.route
-        copy = self._spare or budget.stage(blueprint, route, blueprint.weight_types, Tier.WEIGHTS)
+        copy = self._spare or blueprint.stage(route, blueprint.weight_types, Tier.WEIGHTS)
         self._spare = copy if blueprint.spills_staged else []
         return copy
 
@@ -79,7 +78,7 @@ class DeviceWeights:
         if snapshot not in self._shown:
             self._shown.clear()  # The old and the new may not fit together.
         if self._trims:
-            _machine.return_freed_memory()
+            _host.return_freed_memory()
         if not self._shown:
             self._shown[snapshot] = self._upload_trained(snapshot.buffers)
         return self._shown[snapshot] + [*self._frozen.values()]

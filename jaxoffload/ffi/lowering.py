@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
-from jaxoffload import _machine
+from jaxoffload import _host
 from jaxoffload._compat import internals, xla_gpu
 from jaxoffload.ffi import calls, plain
 from jaxoffload.ffi.spaces import Space
@@ -46,7 +46,7 @@ def _plain_wherever_they_are(coefficients: Any, grad: Any, *moments: Any, **para
 
 def obstacle(platform: str | None) -> str | None:
     """Why the kernel cannot be used on `platform`, if it cannot."""
-    if _machine.switch("JAXOFFLOAD_PLAIN"):
+    if _host.switch("JAXOFFLOAD_PLAIN"):
         return "JAXOFFLOAD_PLAIN=1 is set"
     if platform not in KERNEL_CALLS:
         return "the C++ kernel has no handler for this platform"

@@ -1,1 +1,4 @@
-"""The commands `finetune` and `plan`. Importing this loads none of the "llm" extra."""
+"""The commands `finetune`, `export` and `plan`. Start at commands.py.
+
+Importing this loads none of the "llm" extra.
+"""

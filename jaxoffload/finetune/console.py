@@ -4,11 +4,27 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any, TextIO, TypeAlias
 
+from tqdm import tqdm
+
 Pending: TypeAlias = SimpleQueue[tuple[TextIO, str] | None]
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def is_terminal() -> bool:
+    """Whether a person watches, and no log is kept."""
+    return all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
+
+
+def bar(items: Sequence[Any] | None = None, **options: Any) -> tqdm:
+    seconds = 0.1 if is_terminal() else 10  # A log file keeps every redrawing.
+    return tqdm(items, dynamic_ncols=True, mininterval=seconds, **options)
 
 
 class _Deferred:

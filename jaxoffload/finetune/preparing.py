@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxoffload.finetune import dataset, packing, preview
-from jaxoffload.finetune.dataset import Dataset
-from jaxoffload.finetune.dpo import PairRows
-from jaxoffload.finetune.encoder import Encoder
-from jaxoffload.finetune.layouts import Job
-from jaxoffload.finetune.packing import Split
-from jaxoffload.finetune.pairs import PairEncoder
+from jaxoffload._errors import InputError
+from jaxoffload.finetune import objectives
+from jaxoffload.finetune.data import dataset, packing, preview
+from jaxoffload.finetune.data.dataset import Dataset
+from jaxoffload.finetune.data.finding import Selection
+from jaxoffload.finetune.data.packing import Split
+from jaxoffload.finetune.data.tokenizing import Encoder
 from jaxoffload.finetune.settings import LONGEST_DEFAULT, Settings
-from jaxoffload.finetune.sources import Selection
-from jaxoffload.llm import loading
-from jaxoffload.llm.errors import InputError
+from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.llm.hub import documents, loading
+from jaxoffload.llm.hub.tokenizer import Tokenizer
 from jaxoffload.llm.model import Model
 
 ROW_MULTIPLE = 64
@@ -33,7 +33,7 @@ class Origin(NamedTuple):
         date: The one that a chat template prints.
         commits: Those of the data sets on the hub.
         cache: The folder with its tokens.
-        validates_on_all: Whether it validates on examples that it trains on, as 0.2.0 did.
+        validates_on_all: Whether it validates on examples that it trains on too.
     """
 
     revision: str | None = None
@@ -43,7 +43,22 @@ class Origin(NamedTuple):
     validates_on_all: bool = False
 
 
-def prepare(settings: Settings, origin: Origin = Origin()) -> tuple[Job, Dataset, Split]:  # noqa: B008
+class Prepared(NamedTuple):
+    """All that a run needs of its data and its tokenizer, which itself takes hundreds of MB.
+
+    Attributes:
+        tokenizer: As an export has it.
+        inputs: The text of each token that the model reads.
+    """
+
+    job: Job
+    data: Dataset
+    split: Split
+    tokenizer: documents.TokenizerFiles
+    inputs: dict[int, str]
+
+
+def prepare(settings: Settings, origin: Origin = Origin()) -> Prepared:  # noqa: B008
     """Reads and packs the data."""
     model, encoder = _encoder(settings, origin)
     loaded: list[Dataset] = []
@@ -69,13 +84,28 @@ def prepare(settings: Settings, origin: Origin = Origin()) -> tuple[Job, Dataset
         flag = "--eval-data" if settings.eval_data else "--eval-split"
         raise InputError(f"every example of {flag} is in --data too, so it would validate nothing")
 
-    kind = PairRows if encoder.is_paired else packing.Rows
+    kind = objectives.of(model, settings).rows
     rows = kind(data, trained, length)
     epochs = packing.Epochs(len(rows), settings.rows, settings.seed)
     steps = settings.steps or math.ceil(settings.epochs * epochs.steps)
     repeats = np.unique(evaluation.groups[seen]).size
     split = Split(rows, kind(evaluation, held_out, length), epochs, steps, repeats)
-    return Job(model, settings, epochs.rows, length), data, split
+    files = tokenizer_files(model, encoder.tokenizer, data.stops)
+    tokens = np.union1d(data.inputs(), evaluation.inputs()).tolist()
+    inputs = {token: encoder.tokenizer.decode([token]) for token in tokens}
+    return Prepared(Job(model, settings, epochs.rows, length), data, split, files, inputs)
+
+
+def tokenizer_files(
+    model: Model, tokenizer: Tokenizer, stops: set[int]
+) -> documents.TokenizerFiles:
+    """With generation settings that end an answer at any of the `stops`."""
+    known = tokenizer.generation.get("eos_token_id")
+    if not isinstance(known, list):
+        known = [] if known is None else [known]
+    if unknown := sorted(stops - set(known)):
+        tokenizer.generation = tokenizer.generation | {"eos_token_id": known + unknown}
+    return documents.of_tokenizer(model, tokenizer)
 
 
 def show(settings: Settings) -> Iterator[str]:
@@ -89,7 +119,7 @@ def _encoder(settings: Settings, origin: Origin) -> tuple[Model, Encoder]:
     tokenizer = loading.load_tokenizer(settings.model, origin.revision)
     most = min(longest_row(model, settings), model.config.context)
     date, vocabulary = origin.date or datetime.date.today(), model.config.vocabulary
-    kind = PairEncoder if settings.objective == "dpo" else Encoder
+    kind = objectives.of(model, settings).encoder
     return model, kind(tokenizer, settings.model, most, date, settings.chat_template, vocabulary)
 
 
@@ -112,7 +142,8 @@ def longest_row(model: Model, settings: Settings) -> int:
     return settings.seq_len or min(LONGEST_DEFAULT, context)
 
 
-def describe(data: Dataset, split: Split) -> str:
+def describe(prepared: Prepared) -> str:
+    data, split = prepared.data, prepared.split
     rows, evaluation = split.training, split.held_out.dataset
     notes = [*data.notes, *data.found.notes]
     used = {path.resolve() for path in evaluation.found.files}
@@ -130,7 +161,8 @@ def describe(data: Dataset, split: Split) -> str:
     if split.seen:
         source = "--held-out" if evaluation is data else "--eval-data"
         lines.append(f"  of {source}, {split.seen:,} left out: the training data has them too")
-    sides = "2 x " if isinstance(rows, PairRows) else ""
+    count = prepared.job.objective.sides
+    sides = f"{count} x " if count > 1 else ""
     lines += [
         f"{len(rows):,} rows of {sides}{rows.length:,} tokens, "
         f"{rows.tokens / len(rows) / rows.length:.0%} full",

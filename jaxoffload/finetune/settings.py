@@ -8,15 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxoffload import _machine
-from jaxoffload.planner import gpus
+from jaxoffload import _host
+from jaxoffload.fit import gpus
+from jaxoffload.fit.jobs import STATE_DTYPES
 
 LONGEST_DEFAULT = 2048  # Of a row, in tokens.
 DPO_LEARNING_RATE = 1e-6  # TRL's default too. DPO needs a far lower one than a supervised run.
-STATE_DTYPES = ("float32", "bfloat16", "int8")  # From the most exact to the smallest.
 TRANSFERS = ("pinned", "direct", "callback")
 # Pairs of flags that exclude each other. One on the command line replaces the other in --config.
 RIVALS = [("steps", "epochs"), ("held_out", "eval_data"), ("held_out", "eval_split")]
+# The settings that make a run what it is, with its model and its data.
+RECIPE = ["steps", "epochs", "seq_len", "batch_size", "accumulate", "learning_rate", "held_out"]
+RECIPE += ["seed", "objective", "beta", "schedule", "warmup", "weight_decay", "adam_betas"]
+RECIPE += ["clip_norm"]
 HELP = functools.partial(argparse.HelpFormatter, max_help_position=32)  # One line for each flag.
 
 
@@ -76,6 +80,10 @@ class Settings:
         return self.batch_size * (self.accumulate or 1)
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def parse(arguments: Sequence[str], is_plan: bool = False) -> Settings:
     """What the command would make of these flags."""
     add_flags(parser := argparse.ArgumentParser(), is_plan)
@@ -86,11 +94,11 @@ def resolve(given: dict[str, Any], is_plan: bool = False) -> Settings:
     """The flags that were given, over --config, over the defaults. Raises ValueError."""
     values = {}
     if path := given.pop("config", None):
-        from jaxoffload.finetune import config  # PyYAML comes with an extra.
+        from jaxoffload.finetune import yaml_file  # PyYAML comes with an extra.
 
         flags = add_flags(argparse.ArgumentParser(), True)  # One file serves both commands.
         flags |= add_flags(argparse.ArgumentParser(), is_plan)
-        values = config.read(path, {x: flag for x, flag in flags.items() if x != "config"})
+        values = yaml_file.read(path, {x: flag for x, flag in flags.items() if x != "config"})
     for pair in RIVALS:
         if given.keys() & pair:
             values = {name: x for name, x in values.items() if name not in pair}
@@ -191,7 +199,7 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--output", type=_path, required=True, metavar="DIR", help="as given to finetune")
     add("--step", type=int, help="of an older checkpoint that the run has kept")
-    add("--model", help="where the run's first model is now, if version 0.2.0 left the run")
+    add("--model", help="where the run's first model is now, if the run lacks its description")
 
 
 def _number(kind: type, wanted: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
@@ -210,7 +218,7 @@ def _path(text: str) -> Path:
     try:
         if not text:
             raise ValueError("it is empty")
-        _machine.local_path(text, "it")
+        _host.local_path(text, "it")
     except (ValueError, RuntimeError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return Path(text).expanduser()
@@ -218,7 +226,7 @@ def _path(text: str) -> Path:
 
 def _size(text: str) -> int:
     try:
-        return _machine.parse_bytes(text, "it")
+        return _host.parse_bytes(text, "it")
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -2,7 +2,7 @@
 
 import os
 
-from jaxoffload import _machine, _native
+from jaxoffload import _host, _native
 
 MAX_THREADS = 4096
 
@@ -34,7 +34,7 @@ def _configure() -> None:
             )
         _native.limit_threads(int(threads), exact=True)
     else:
-        _native.limit_threads(_machine.cpu_quota() or MAX_THREADS, exact=False)
+        _native.limit_threads(_host.cpu_quota() or MAX_THREADS, exact=False)
 
 
 _configure()

@@ -6,11 +6,12 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxoffload.llm import rope
-from jaxoffload.llm.errors import InputError, asking_transformers, require_positive
+from jaxoffload._errors import InputError
 from jaxoffload.llm.families import FAMILIES, WRAPPERS, Family
-from jaxoffload.llm.rope import Rope
-from jaxoffload.llm.source import Document
+from jaxoffload.llm.guards import asking_transformers, require_positive
+from jaxoffload.llm.hub.source import Document
+from jaxoffload.llm.network import rope
+from jaxoffload.llm.network.rope import Rope
 
 REFUSED = {
     "quantization_config": "quantized weights are not supported",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from jaxoffload.llm.rope import Rope
+from jaxoffload.llm.network.rope import Rope
 
 
 class Naming(NamedTuple):

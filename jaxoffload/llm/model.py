@@ -12,14 +12,15 @@ import numpy as np
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxoffload._errors import InputError
 from jaxoffload._types import PyTree
-from jaxoffload.llm import attention, cross_entropy, lazy
+from jaxoffload.llm import lazy
 from jaxoffload.llm.config import Config
-from jaxoffload.llm.decoder import Decoder
-from jaxoffload.llm.errors import InputError
 from jaxoffload.llm.families import FAMILIES
-from jaxoffload.llm.source import Document
-from jaxoffload.llm.storage import Storage
+from jaxoffload.llm.hub.source import Document
+from jaxoffload.llm.hub.storage import Storage
+from jaxoffload.llm.network import attention, cross_entropy
+from jaxoffload.llm.network.decoder import Decoder
 
 BATCH_KEYS = ("tokens", "targets", "weights", "segments", "positions")
 MATRICES = ("weight", "kernel", "embedding", "head", "positions", "convolution")

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from jaxoffload import _threads, _trees
 from jaxoffload.kernel.link import Piece
-from jaxoffload.kernel.memory import private_zeros
+from jaxoffload.kernel.pages import private_zeros
 from jaxoffload.state import boxes
 from jaxoffload.state.boxes import Box, Shape
 from jaxoffload.state.partition import Partition

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxoffload import _machine
-from jaxoffload._machine import format_bytes
-from jaxoffload.kernel.memory import private_zeros
+from jaxoffload import _host
+from jaxoffload._host import format_bytes
+from jaxoffload.kernel.pages import private_zeros
 
 BLOCK = 4096  # Direct I/O takes whole blocks, at aligned addresses.
 
@@ -51,7 +51,7 @@ class BlockFile:
         self.close = weakref.finalize(self, _close, self.descriptor, os.getpid())
         self.close.atexit = False  # An update may still be running.
         self._edges = threading.Lock()
-        if _machine.file_system(directory) in ("tmpfs", "ramfs"):
+        if _host.file_system(directory) in ("tmpfs", "ramfs"):
             warnings.warn(
                 f"jaxoffload: state_dir {directory} is in RAM (tmpfs), so it saves no memory.",
                 stacklevel=1,
@@ -76,7 +76,7 @@ class BlockFile:
             try:
                 os.posix_fallocate(self.descriptor, offset, size)
             except OSError as error:
-                if error.errno not in _machine.UNSUPPORTED:
+                if error.errno not in _host.UNSUPPORTED:
                     raise
                 # A hole reads as zeros too, though it keeps no space from other programs.
                 os.ftruncate(self.descriptor, max(offset + size, os.fstat(self.descriptor).st_size))

@@ -15,10 +15,10 @@ import numpy as np
 from jaxoffload import _threads
 from jaxoffload.kernel.chunks import CHUNK_ELEMENTS
 from jaxoffload.kernel.link import Piece
-from jaxoffload.kernel.memory import free_pages, private_pages
+from jaxoffload.kernel.pages import free_pages, private_pages
 from jaxoffload.state.arrays import PART_ELEMENTS, Chunk, HostArray
 from jaxoffload.state.block_file import BLOCK, BlockFile, aligned_bytes, scratch_bytes, whole_blocks
-from jaxoffload.state.stores import Batch, Lease, Order, Planes, PlaneType, Store, Tier, Use
+from jaxoffload.state.stores import Batch, Lease, Order, Planes, PlaneType, Store, Tier, Use, Visit
 
 # Batches in RAM at once: two being read, one in the kernel, one being written.
 BUFFERS, READ_AHEAD = 4, 2
@@ -71,18 +71,13 @@ class DiskStore(Store):
         self._planes += [(tier, plane) for plane in planes]
         return [*planes]
 
-    def sweep(
-        self,
-        planes: Planes,
-        visit: Callable[[list[Lease]], None],
-        order: Order | None = None,
-        done: Callable[[Batch], None] = lambda _: None,
-    ) -> None:
+    def sweeping(self, planes: Planes, visit: Visit, order: Order | None = None) -> Iterator[Batch]:
         batches = self._batches(planes, order)
         sizes = (sum(_buffer_bytes(x.plane, c) for i, c in b for x in planes[i]) for b in batches)
         needed = max(sizes, default=0)
         if not needed:
-            return super().sweep(planes, visit, order, done)
+            yield from super().sweeping(planes, visit, order)
+            return
         if not self._ring or self._ring[0].size < needed:
             self._ring.clear()
             self._ring += [aligned_bytes(needed) for _ in range(BUFFERS)]
@@ -102,7 +97,7 @@ class DiskStore(Store):
             for number in range(-READ_AHEAD, len(batches) + BUFFERS - READ_AHEAD):
                 finish(ahead := number + READ_AHEAD)
                 if ahead >= BUFFERS:
-                    done(batches[ahead - BUFFERS])
+                    yield batches[ahead - BUFFERS]
                 if ahead < len(batches):
                     loaded[ahead] = _place(planes, batches[ahead], self._ring[ahead % BUFFERS])
                     start(ahead, self._file.read, [x for x in loaded[ahead][1] if x.use.reads])

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from jaxoffload.state.partition import Partition
 Planes: TypeAlias = Mapping[int, Sequence["Use"]]  # By leaf.
 Order: TypeAlias = Sequence[tuple[int, int, int]]  # Each a leaf, and a range of its pieces.
 Batch: TypeAlias = list[tuple[int, Chunk]]  # Chunks, each with its leaf.
+Visit: TypeAlias = Callable[[list["Lease"]], None]
 
 # A sweep in a given order follows it this closely, in batches that still keep many threads busy.
 ORDERED_CHUNK_ELEMENTS, ORDERED_BATCH_ELEMENTS = 1 << 22, 1 << 24
@@ -89,20 +90,16 @@ class Store:
         """The planes, zeroed."""
         return [HostArray.zeros(*plane) for plane in types]
 
-    def sweep(
-        self,
-        planes: Planes,
-        visit: Callable[[list[Lease]], None],
-        order: Order | None = None,
-        done: Callable[[Batch], None] = lambda _: None,
-    ) -> None:
-        """Shows all the planes to `visit`, a batch at a time, and tells `done` once it is stored.
+    def sweep(self, planes: Planes, visit: Visit) -> None:
+        """Shows all the planes to `visit`, a batch at a time. Some may be no planes of its own."""
+        for _ in self.sweeping(planes, visit):
+            pass
 
-        They may include `HostArray`s from elsewhere. The chunks that `order` touches come first.
-        """
+    def sweeping(self, planes: Planes, visit: Visit, order: Order | None = None) -> Iterator[Batch]:
+        """Yields each batch of a sweep once it is stored. What `order` touches comes first."""
         for batch in self._batches(planes, order):
             visit([Lease(i, c, [x.plane.view(c) for x in planes[i]]) for i, c in batch])
-            done(batch)
+            yield batch
 
     def close(self) -> None:
         """Frees what only sweeps need. A plane stays readable for as long as it is referred to."""

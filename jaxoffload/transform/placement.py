@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxoffload import _machine
+from jaxoffload import _host
 from jaxoffload._compat import internals
 from jaxoffload.ffi.spaces import Space, is_on_host, to_space
 
@@ -23,7 +23,7 @@ def offloads(platform: str | None = None) -> bool:
     """Whether moments belong in pinned memory on `platform`, by default that of new arrays."""
     if _already_on_host.get():
         return False
-    return _machine.switch("JAXOFFLOAD_PINNED") or (platform or default_device().platform) != "cpu"
+    return _host.switch("JAXOFFLOAD_PINNED") or (platform or default_device().platform) != "cpu"
 
 
 @contextlib.contextmanager

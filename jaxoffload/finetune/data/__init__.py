@@ -1,0 +1,1 @@
+"""From the files that --data names to packed rows of tokens."""

@@ -1,0 +1,15 @@
+"""What a fine-tune can teach. The loop and the search know only `Objective`."""
+
+from jaxoffload.finetune.objectives.dpo import Preference
+from jaxoffload.finetune.objectives.objective import Objective
+from jaxoffload.finetune.objectives.supervised import Supervised
+from jaxoffload.finetune.settings import Settings
+from jaxoffload.llm.model import Model
+
+__all__ = ["Objective", "of"]
+
+
+def of(model: Model, settings: Settings) -> Objective:
+    if settings.objective == "dpo":
+        return Preference(model, settings.beta)
+    return Supervised(model)

@@ -1,0 +1,1 @@
+"""A run: its loop, its checkpoints, and what it writes and prints."""

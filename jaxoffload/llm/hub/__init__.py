@@ -1,0 +1,1 @@
+"""A model's files, as the Hugging Face hub and `transformers` have them."""

@@ -1,0 +1,1 @@
+"""A model's mathematics. Nothing here knows of a file."""

@@ -1,0 +1,182 @@
+"""Runs a function over a few rows or tokens at a time, so that its temporaries stay small.
+
+A plain scan would sum the weights' gradient in their own dtype, and in bfloat16 a sum stops growing
+at 256 terms. Here it is summed in float32. On a mesh, each device loops over its own rows, and the
+devices add up their sums once, after the loop.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxoffload._types import PyTree
+from jaxoffload.spec.sharding import DATA_AXIS
+
+# Of a tile's hidden states: 8,192 tokens of an 8B model, or 4,096 of a 70B one. With fewer, a GPU
+# would spend much of its time on adding to the weights' gradient.
+ELEMENTS = 2**25
+OVERHEAD = 1 / 16  # About what that takes now, of a full tile's time.
+LONG_ROW = 2  # In tiles. To cut a shorter row would save less memory than its own sums take.
+
+Function: TypeAlias = Callable[[PyTree, PyTree, PyTree], PyTree]
+Pair: TypeAlias = Callable[[PyTree, PyTree], PyTree]
+
+
+class Tiling(NamedTuple):
+    """Each of so many devices takes `size` of its rows at a time, or of its tokens."""
+
+    devices: int
+    size: int
+    by_token: bool  # The function then sees each token as a row of its own.
+
+
+def most_tokens(width: int) -> int:
+    """In a tile, for hidden states of this width."""
+    return max(ELEMENTS // width, 1)
+
+
+def of_rows(rows: int, length: int, width: int) -> Tiling | None:
+    """None if each device's rows make one tile."""
+    devices = _devices(rows)
+    size = best_size(rows // devices, max(most_tokens(width) // length, 1))
+    return Tiling(devices, size, False) if size else None
+
+
+def of_tokens(rows: int, length: int, width: int) -> Tiling | None:
+    """None if each device's tokens make one tile."""
+    devices = _devices(rows)
+    size = best_size(rows // devices * length, most_tokens(width))
+    return Tiling(devices, size, True) if size else None
+
+
+def of_long_rows(rows: int, length: int, width: int) -> Tiling | None:
+    """Like `of_tokens`, but None unless the rows are long."""
+    return of_tokens(rows, length, width) if length > LONG_ROW * most_tokens(width) else None
+
+
+def data_devices() -> int:
+    """Along the mesh's data axis. Within a tile, each device is on its own."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return 1 if DATA_AXIS in mesh.manual_axes else mesh.shape.get(DATA_AXIS, 1)
+
+
+def _devices(rows: int) -> int:
+    return 1 if rows % data_devices() else data_devices()
+
+
+def best_size(total: int, most: int) -> int | None:
+    """The quickest, given that the last tile takes as long as a full one. None if all fit one."""
+    if total <= most:
+        return None
+    return min(range(most, 0, -1), key=lambda size: -(-total // size) * (size + OVERHEAD * most))
+
+
+def apply(
+    fn: Function, tiling: Tiling | None, weights: PyTree, inputs: PyTree, constants: PyTree
+) -> PyTree:
+    """`fn(weights, inputs, constants)`. Backward recomputes each tile from these arguments.
+
+    The inputs, the constants and the results are [rows, length, ...]. Constants get no gradient.
+    """
+    if tiling is None:
+        return fn(weights, inputs, constants)
+    return _apply(fn, tiling, weights, inputs, constants)
+
+
+def _tiled(
+    fn: Function, tiling: Tiling, weights: PyTree, inputs: PyTree, constants: PyTree
+) -> PyTree:
+    def on_device(weights: PyTree, parts: PyTree) -> PyTree:
+        rows, length = jax.tree.leaves(parts)[0].shape[:2]
+        leading = tiling.size, 1 if tiling.by_token else length
+        tile = lambda x: jax.ShapeDtypeStruct((*leading, *x.shape[2:]), x.dtype)
+        whole = lambda x: jnp.zeros((rows, length, *x.shape[2:]), x.dtype)
+        once = jax.jit(fn, inline=True)  # One trace serves for the results' shapes and the loop.
+        shapes = jax.eval_shape(once, weights, *jax.tree.map(tile, parts))
+        step = lambda parts, _: (once(weights, *parts), None)
+        return _loop(step, tiling, parts, jax.tree.map(whole, shapes), None)[0]
+
+    return _on_each_device(on_device, tiling)(weights, (inputs, constants))
+
+
+def _backward(fn: Function, tiling: Tiling, saved: PyTree, d_results: PyTree) -> PyTree:
+    weights, inputs, constants = saved
+
+    def step(weights: PyTree, parts: PyTree, _: PyTree) -> tuple[PyTree, PyTree]:
+        inputs, constants, d_results = parts
+        _, pullback = jax.vjp(lambda w, x: fn(w, x, constants), weights, inputs)
+        return pullback(d_results)[::-1]
+
+    blank = jax.tree.map(jnp.zeros_like, inputs)
+    d_inputs, d_weights = sweep(step, tiling, weights, (inputs, constants, d_results), blank)
+    # Or XLA might put off the rounding, and keep the sums beside the next layer's.
+    return *jax.lax.optimization_barrier((d_weights, d_inputs)), None
+
+
+_apply = jax.custom_vjp(_tiled, nondiff_argnums=(0, 1))
+_apply.defvjp(lambda fn, tiling, *operands: (_tiled(fn, tiling, *operands), operands), _backward)
+
+
+def sweep(
+    step: Function, tiling: Tiling | None, weights: PyTree, parts: PyTree, state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """Loops over `state, terms = step(weights, parts, state)`, for a tile of `parts` and `state`.
+
+    Returns the whole state, and the sum of the terms, in the shapes and dtypes of the weights. If
+    the size does not divide the rows, the last tile is filled with zeros, which must add nothing.
+    """
+    rounded = lambda sums: jax.tree.map(lambda x, w: x.astype(w.dtype), sums, weights)
+    if tiling is None:
+        state, terms = step(weights, parts, state)
+        return state, rounded(terms)
+
+    def on_device(weights: PyTree, operands: PyTree) -> tuple[PyTree, PyTree]:
+        parts, state = operands
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), weights)
+        state, sums = _loop(functools.partial(step, weights), tiling, parts, state, zeros)
+        return state, jax.tree.map(lambda x: x[None], rounded(sums))
+
+    state, sums = _on_each_device(on_device, tiling)(weights, (parts, state))
+    return state, jax.tree.map(lambda x: x.sum(0, x.dtype), sums)
+
+
+def _on_each_device(fn: Pair, tiling: Tiling) -> Pair:
+    """Each gets all of the first argument, and its own rows of the second and of the results."""
+    if tiling.devices == 1:
+        return fn
+    rows = jax.P(DATA_AXIS)
+    return jax.shard_map(
+        fn, in_specs=(jax.P(), rows), out_specs=rows, axis_names={DATA_AXIS}, check_vma=False
+    )
+
+
+def _loop(
+    step: Pair, tiling: Tiling, parts: PyTree, state: PyTree, sums: PyTree
+) -> tuple[PyTree, PyTree]:
+    before = state
+    if tiling.by_token:
+        parts, state = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), (parts, state))
+    total, size = len(jax.tree.leaves(state)[0]), tiling.size
+
+    def body(carry: PyTree, first: jax.Array) -> tuple[PyTree, None]:
+        # The last tile reaches back into the one before it, since padding would copy the batch.
+        (state, sums), start = carry, jnp.minimum(first, total - size)
+        is_new = start + jnp.arange(size) >= first
+        cut = lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
+
+        def new_or(old: jax.Array | int, x: jax.Array) -> jax.Array:
+            return jnp.where(is_new.reshape(-1, *[1] * (x.ndim - 1)), x, old) if total % size else x
+
+        def paste(x: jax.Array, tile: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_slice_in_dim(
+                x, new_or(cut(x), tile), start, 0, allow_negative_indices=False
+            )
+
+        tile, terms = step(*jax.tree.map(lambda x: new_or(0, cut(x)), (parts, state)))
+        return (jax.tree.map(paste, state, tile), jax.tree.map(jnp.add, sums, terms)), None
+
+    (state, sums), _ = jax.lax.scan(body, (state, sums), jnp.arange(0, total, size))
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), state, before), sums

@@ -1,1 +1,0 @@
-"""Will it fit? Answered by the real GPU compiler, on a machine without a GPU."""
