@@ -96,7 +96,7 @@ class Trainer:
         opt_state: An Optax state to continue from.
         transfer: "pinned" leaves the copies to JAX. "direct" makes its own, which takes less host
             memory and, with `stream_params`, hides the update behind the next forward pass: see
-            docs/direct.md. The slower "callback" keeps nothing in pinned memory.
+            docs/design.md. The slower "callback" keeps nothing in pinned memory.
         stream_params: Keeps the weights on the host too, and fetches each layer as it is needed.
         state_dtype: bfloat16 halves the moments. int8 packs both into two bytes and, with bfloat16
             compute, the master weights into one more than the device's. None follows the optimizer.

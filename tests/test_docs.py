@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and its error messages exist."""
 
+import argparse
 import doctest
 import functools
 import re
@@ -11,10 +12,11 @@ import pytest
 
 import jaxoffload
 import problems
+from jaxoffload.finetune import settings
 from recipes import OURS
 from support import PACKAGE, ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
@@ -58,6 +60,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_index_lists_every_page_and_the_manual_every_flag():
+    index = (ROOT / "docs/README.md").read_text()
+    pages = {path.name for path in ROOT.glob("docs/*.md")} - {"README.md"}
+    assert set(re.findall(r"\]\(([\w-]+\.md)\)", index)) == pages
+    text = "".join(page.read_text() for page in PAGES)
+    flags = settings.add_flags(argparse.ArgumentParser(), is_plan=True).values()
+    assert [x.dest for x in flags if not any(name in text for name in x.option_strings)] == []
 
 
 def test_troubleshooting_quotes_real_messages():

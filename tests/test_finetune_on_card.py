@@ -62,7 +62,7 @@ def test_a_run_that_is_stopped_resumed_and_exported_is_the_cpus(family, objectiv
     with terminated_after(2):
         stopped = run("finetune", *flags, *more, output=card)
     assert stopped.status == 128 + signal.SIGTERM, stopped.err
-    assert "It fits this machine" in stopped.out and "1 x NVIDIA" in stopped.out
+    assert "It fits this machine" in stopped.out and "1 x Simulated RTX" in stopped.out
     assert "Wrote the model of step 2" in run("export", output=card).out
     resumed = run("finetune", *flags, *more, output=card)
     assert resumed.status == 0 and "Resuming" in resumed.out and "rounding" not in resumed.out
@@ -77,7 +77,7 @@ def test_two_cards_are_used_unasked(tmp_path):
     in_a_process(flags, tmp_path / "cpu", JAX_PLATFORMS="cpu")
     for name, more in [("chosen", []), ("headline", HEADLINE)]:
         result = in_a_process([*flags, *more], tmp_path / name, CUDA_SIM_DEVICES="2")
-        assert "2 x NVIDIA" in result.stdout
+        assert "2 x Simulated RTX" in result.stdout
         assert_alike(tmp_path / name, tmp_path / "cpu")
 
 

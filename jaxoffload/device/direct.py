@@ -1,4 +1,4 @@
-"""The direct route: our own copies, through memory that we own. See docs/direct.md."""
+"""The direct route: our own copies, through memory that we own. See docs/design.md."""
 
 import collections
 import contextlib

@@ -14,7 +14,7 @@ from jaxoffload.llm.network import attention, blockwise, cross_entropy, tiles
 
 WORKSPACE_BYTES = 256 << 20  # Of cuBLAS and cuDNN.
 
-# From the run on an H200 in docs/performance.md. Only their ratios count, to order layouts.
+# From the run on an H200 in docs/measurements.md. Only their ratios count, to order layouts.
 FLOPS = 400e12  # Of forward and backward, without what is recomputed.
 LINK_BYTES_PER_SECOND = 50e9
 UPDATE_SECONDS = 0.23e-9  # For each parameter.
