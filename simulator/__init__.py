@@ -37,3 +37,10 @@ def setting(name: str, value: int) -> Iterator[None]:
         yield
     finally:
         _process.simulator_set(name.encode(), ctypes.c_int64(before))
+
+
+def take_profile() -> dict[str, tuple[int, float]]:
+    """The launches and the modelled seconds of each kernel and product since the last call."""
+    _process.simulator_take_profile.restype = ctypes.c_char_p
+    lines = (line.split(" ", 2) for line in _process.simulator_take_profile().decode().splitlines())
+    return {name: (int(launches), float(seconds)) for launches, seconds, name in lines}

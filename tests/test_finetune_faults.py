@@ -9,6 +9,7 @@ import subprocess
 import sys
 import weakref
 
+import jax
 import pytest
 
 import chat_models
@@ -271,3 +272,25 @@ def test_a_signal_saves_though_it_also_ends_the_reader_of_the_output(flags, tmp_
         child.stdin.close()
         assert child.wait(120) == 128 + number
     assert [saved.step for saved in Output(tmp_path).saved()] == [1]
+
+
+@pytest.mark.parametrize(
+    "message, advice",
+    [
+        ("RESOURCE_EXHAUSTED: Out of memory while trying to allocate", "another program"),
+        ("RESOURCE_EXHAUSTED: Out of host memory in xla_gpu_host_bfc", "--transfer direct"),
+        (
+            "INTERNAL: Failed to allocate 128B (128 bytes) of pinned host memory",
+            "--transfer direct",
+        ),
+    ],
+)
+def test_a_limit_on_pinned_memory_is_told_from_a_full_card(
+    message, advice, base, tmp_path, monkeypatch
+):
+    def fail(*_):
+        raise jax.errors.JaxRuntimeError(message)
+
+    monkeypatch.setattr(training, "start", fail)
+    result = run("finetune", **base, transfer="pinned", attention="blockwise", output=tmp_path)
+    assert result.status == 1 and advice in result.err

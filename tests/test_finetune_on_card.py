@@ -15,7 +15,7 @@ from support import assert_same_bits, run_code, run_python
 pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 
 HEADLINE = ["--stream-params", "--transfer=direct", "--state-dtype=int8", "--offload-activations"]
-RECIPE = ["--steps=4", "--batch-size=2", "--seq-len=64", "--learning-rate=0.003", "--held-out=0.2"]
+RECIPE = ["--steps=4", "--batch-size=2", "--seq-len=48", "--learning-rate=0.003", "--held-out=0.2"]
 
 
 def job(folder, family="llama3", objective="sft"):
@@ -90,10 +90,12 @@ def test_a_card_that_a_display_has_nearly_filled_trains_or_is_refused_by_name(tm
     assert refused.returncode == 1 and "and a margin on each GPU, which has" in refused.stderr
 
 
-def test_a_driver_that_pins_nothing_is_not_taken_for_another_program(tmp_path):
-    result = in_a_process(job(tmp_path), tmp_path / "out", check=False, CUDA_SIM_PIN_MIB="0")
-    assert "another program" not in result.stderr and "Traceback" not in result.stderr
-    assert result.returncode == 0 or "will pin no more" in result.stderr
+def test_a_run_trains_within_a_limit_on_pinned_memory(tmp_path):
+    flags = [*job(tmp_path), "--transfer=pinned", "--attention=blockwise", "--steps=1"]
+    model = llm.describe(llm_models.LLAMA | {"intermediate_size": 1 << 16})
+    llm.export(tmp_path / "model", model, model.random_params(), llm_models.tokenizer())
+    result = in_a_process(flags, tmp_path / "out", CUDA_SIM_PIN_MIB="16")
+    assert "Using transfer='direct'" in result.stderr and "Finished" in result.stdout
 
 
 def test_a_step_of_real_size_runs_in_its_pool_and_moves_what_was_planned():

@@ -84,8 +84,12 @@ int64_t DiskBufferBytes(int64_t ring_bytes) {
 }
 
 ReadAhead::ReadAhead(const cuda::Device& device, Fence& fence, std::span<char> buffers,
-                     std::function<void(std::exception_ptr)> report)
-    : device_(device), fence_(fence), buffers_(buffers), report_(std::move(report)) {
+                     std::function<void(std::exception_ptr)> report, std::function<void()> announce)
+    : device_(device),
+      fence_(fence),
+      buffers_(buffers),
+      report_(std::move(report)),
+      announce_(std::move(announce)) {
   const cuda::ContextScope scope(device_);
   try {
     for (cuda::Event& event : uploaded_) {
@@ -122,10 +126,7 @@ void ReadAhead::Begin(const Run& run, const std::vector<Piece>& pieces) {
 
 void ReadAhead::Finish() { reads_ = {}; }  // The future of a `std::async` waits as it ends.
 
-bool ReadAhead::IsReady() const {
-  const std::future<char*>& read = reads_[next_ % kDiskBuffers];
-  return read.valid() && read.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-}
+bool ReadAhead::IsReady() const { return is_ready_[next_ % kDiskBuffers]; }
 
 void* ReadAhead::Wait() { return reads_[next_ % kDiskBuffers].get(); }
 
@@ -135,26 +136,35 @@ void ReadAhead::Release(cuda::Stream stream) {
 }
 
 void ReadAhead::Start(size_t number) {
-  if (number >= parts_.size()) return;
   const size_t buffer = number % kDiskBuffers;
+  is_ready_[buffer] = false;
+  if (number >= parts_.size()) return;
   reads_[buffer] = std::async(std::launch::async, [this, number, buffer] {
-    if (number >= kDiskBuffers) {
-      const cuda::ContextScope scope(device_);
-      device_.call(&Driver::wait_for_event, uploaded_[buffer]);
-    }
-    const Transfer& part = parts_[number];
-    const HostArray& weights = run_->weights[part.leaf];
-    char* const memory = &buffers_[buffers_.size() / kDiskBuffers * buffer];
-    try {
-      fence_.Wait(part.leaf, part.region);
-      if (!has_failed_) return Gather(weights, part.region, memory);
-    } catch (...) {
-      report_(std::current_exception());
-      has_failed_ = true;
-    }
-    std::memset(memory, 0, part.region.size() * SizeOf(weights.array.dtype));
-    return memory;
+    char* const elements = Read(number);
+    is_ready_[buffer] = true;
+    announce_();
+    return elements;
   });
+}
+
+char* ReadAhead::Read(size_t number) {
+  const size_t buffer = number % kDiskBuffers;
+  if (number >= kDiskBuffers) {
+    const cuda::ContextScope scope(device_);
+    device_.call(&Driver::wait_for_event, uploaded_[buffer]);
+  }
+  const Transfer& part = parts_[number];
+  const HostArray& weights = run_->weights[part.leaf];
+  char* const memory = &buffers_[buffers_.size() / kDiskBuffers * buffer];
+  try {
+    fence_.Wait(part.leaf, part.region);
+    if (!has_failed_) return Gather(weights, part.region, memory);
+  } catch (...) {
+    report_(std::current_exception());
+    has_failed_ = true;
+  }
+  std::memset(memory, 0, part.region.size() * SizeOf(weights.array.dtype));
+  return memory;
 }
 
 void Blocks::Add(int64_t begin, int64_t end) {

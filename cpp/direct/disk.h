@@ -23,10 +23,11 @@ int64_t DiskBufferBytes(int64_t ring_bytes);
 
 // Reads the pieces that are not in RAM, in the lane's order and ahead of their upload. Once one
 // cannot be read, `report` is told why, and it and the rest of the run's pieces come as zeros.
+// A read's own thread calls `announce` when it is ready.
 class ReadAhead {
  public:
   ReadAhead(const cuda::Device& device, Fence& fence, std::span<char> buffers,
-            std::function<void(std::exception_ptr)> report);
+            std::function<void(std::exception_ptr)> report, std::function<void()> announce);
   ReadAhead(const ReadAhead&) = delete;
   ~ReadAhead();
 
@@ -40,12 +41,15 @@ class ReadAhead {
 
  private:
   void Start(size_t number);
+  char* Read(size_t number);
   void Free();
 
   const cuda::Device& device_;
   Fence& fence_;
   const std::span<char> buffers_;
   const std::function<void(std::exception_ptr)> report_;
+  const std::function<void()> announce_;
+  std::array<std::atomic<bool>, kDiskBuffers> is_ready_{};
   std::atomic<bool> has_failed_ = false;
   std::array<cuda::Event, kDiskBuffers> uploaded_{};
   std::array<std::future<char*>, kDiskBuffers> reads_;

@@ -42,9 +42,11 @@ Link::Link(const cuda::Device& device, int64_t up_bytes, std::span<char> host_ri
       up_(device_, up_bytes),
       down_(device_, std::ssize(host_ring)),
       writes_(Half(disk_buffers, 0, std::max(up_bytes, std::ssize(host_ring)))),
-      reads_(device_, fence_, Half(disk_buffers, 1, std::max(up_bytes, std::ssize(host_ring))),
-             [this](std::exception_ptr error) { Fail(error); }),
-      receiver_(&Link::Receive, this) {}
+      reads_(
+          device_, fence_, Half(disk_buffers, 1, std::max(up_bytes, std::ssize(host_ring))),
+          [this](std::exception_ptr error) { Fail(error); }, [this] { AnnounceRead(); }),
+      receiver_(&Link::Receive, this),
+      uploader_(&Link::UploadReads, this) {}
 
 Link::~Link() {
   {
@@ -52,12 +54,16 @@ Link::~Link() {
     is_stopping_ = true;
   }
   changed_.notify_all();
+  has_work_.notify_all();
   receiver_.join();
+  uploader_.join();
+  reads_.Finish();  // They announce themselves through members that end before them.
 }
 
 void Link::Begin(Run run) {
   const std::lock_guard calling(calling_);
   Require(!is_running_, "the last run has not finished");
+  const std::lock_guard uploading(uploading_);
   run_ = std::move(run);
   has_written_ = false;
   Schedule();
@@ -74,7 +80,7 @@ void Link::Begin(Run run) {
     reads_.Finish();
     throw;
   }
-  is_running_ = true;
+  is_running_ = may_upload_ = true;
 }
 
 void Link::Schedule() {
@@ -122,6 +128,8 @@ void Link::Call(cuda::Stream stream, int site, bool is_fetch, int64_t bytes, Bod
 
 void Link::Fetch(cuda::Stream stream, int site, void* buffer, int64_t bytes) {
   Call(stream, site, true, bytes, [&] {
+    const std::lock_guard uploading(uploading_);
+    if (const std::lock_guard lock(mutex_); is_broken_) std::rethrow_exception(failure_);
     for (int64_t done = 0; done < bytes;) {
       const Piece& piece = up_.pieces()[fetched_];
       if (uploaded_ == fetched_) Upload();
@@ -153,14 +161,16 @@ void Link::Send(cuda::Stream stream, int site, const void* buffer, int64_t bytes
       ++sent_;
       changed_.notify_all();
     }
-    while (CanUpload()) Upload();  // Reads may have ended, and this may be what comes next.
+    const std::lock_guard uploading(uploading_);
+    while (CanUpload()) Upload();  // This activation may be what comes next.
   });
 }
 
 std::vector<double> Link::Finish() {
   const std::lock_guard calling(calling_);
   Require(is_running_, "no run has begun");
-  is_running_ = false;
+  const std::lock_guard uploading(uploading_);
+  is_running_ = may_upload_ = false;
   const cuda::ContextScope scope(device_);
   const auto settle = [&](auto wait) {
     try {
@@ -199,7 +209,10 @@ bool Link::CanUpload() {
   if (uploaded_ == std::ssize(up_.pieces())) return false;
   const auto& [part, element_bytes, offset, needs] = up_.pieces()[uploaded_];
   if (needs > fetched_) return false;
+  std::unique_lock lock(mutex_);
+  if (is_broken_) return false;
   if (part.leaf == kActivations) return sent_before_[uploaded_] <= sent_;
+  lock.unlock();
   return run_.IsSpilled(part) ? reads_.IsReady() : fence_.Admits(part.leaf, part.region);
 }
 
@@ -211,8 +224,8 @@ void Link::Upload() {
     const int64_t last = sent_before_[uploaded_] - 1;
     std::unique_lock lock(mutex_);
     const bool has_arrived = received_ > last;  // Then its event may stand for a later piece.
-    lock.unlock();
     if (!has_arrived) device_.call(&Driver::follow_event, up_.stream(), down_.left(last), 0);
+    lock.unlock();
     up_.Copy(Direction::kUp, uploaded_, &run_.activations[region.first], region.pitch);
   } else if (run_.IsSpilled(part)) {
     up_.Copy(Direction::kUp, uploaded_, reads_.Wait(), region.width);
@@ -224,6 +237,30 @@ void Link::Upload() {
   }
   device_.call(&Driver::record_event, up_.entered(uploaded_), up_.stream());
   ++uploaded_;
+}
+
+void Link::AnnounceRead() {
+  const std::lock_guard lock(mutex_);
+  has_read_ = true;
+  has_work_.notify_one();
+}
+
+void Link::UploadReads() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    has_work_.wait(lock, [&] { return is_stopping_ || has_read_; });
+    if (is_stopping_) return;
+    has_read_ = false;
+    lock.unlock();
+    const std::lock_guard uploading(uploading_);
+    if (!may_upload_) continue;
+    try {
+      const cuda::ContextScope scope(device_);
+      while (CanUpload()) Upload();
+    } catch (...) {
+      Break(std::current_exception());
+    }
+  }
 }
 
 void Link::Download(cuda::Stream stream, cuda::Address source) {

@@ -7,7 +7,8 @@
 //   send    the call's operand --XLA's stream--> ring --our stream--> host ring --a thread--> sum
 //
 // Activations are sent and fetched likewise, to and from memory of their own. Weights and sums that
-// lie on a disk pass through the buffers of disk.h.
+// lie on a disk pass through the buffers of disk.h. A thread of ours uploads what has been read, so
+// the disk goes on until the ring is full, whatever XLA's thread is doing.
 //
 // XLA makes the calls ahead of the device, so they cannot read a layer's index. Instead they come
 // in a known order, which also tells what to prefetch. A call blocks while the fence is closed, the
@@ -63,6 +64,8 @@ class Link {
   void Schedule();
   bool CanUpload();
   void Upload();
+  void AnnounceRead();
+  void UploadReads();
   void Download(cuda::Stream stream, cuda::Address source);
   void Receive();
   void PassFence(const Transfer& part);
@@ -80,19 +83,23 @@ class Link {
   bool is_running_ = false;
   Run run_;
   std::optional<Sum> sum_;
-  ReadAhead reads_;
   std::vector<int64_t> sent_before_;  // For each piece that goes up, the pieces that it awaits.
   size_t calls_ = 0;
-  int64_t uploaded_ = 0, fetched_ = 0;  // Pieces that have been queued into the ring, and out.
   bool has_written_ = false;
 
-  std::mutex mutex_;  // Guards this group, which the receiver shares.
-  std::condition_variable changed_;
+  std::mutex
+      uploading_;  // Guards this group, which the uploader shares. It comes after `calling_`.
+  bool may_upload_ = false;
+  ReadAhead reads_;
+  int64_t uploaded_ = 0, fetched_ = 0;  // Pieces that have been queued into the ring, and out.
+
+  std::mutex mutex_;  // Guards this group, which all the threads share. It comes last.
+  std::condition_variable changed_, has_work_;
   int64_t sent_ = 0, received_ = 0;
   std::exception_ptr failure_;  // The run's first.
-  bool is_broken_ = false, is_stopping_ = false;
+  bool is_broken_ = false, is_stopping_ = false, has_read_ = false;
 
-  std::thread receiver_;
+  std::thread receiver_, uploader_;
 };
 
 }  // namespace jaxoffload::direct

@@ -327,6 +327,17 @@ void TestTheNextLayersAreRequestedWithTheFirst() {
   trainer.Settle();
 }
 
+void TestTheDiskFillsTheRingWithoutACall() {
+  context = "reading ahead";
+  Trainer trainer({.layers = 40, .width = 64, .ring_bytes = 8192, .in_ram = 0});
+  const double full = card::Counted(card::Counter::bytes_up) + 8192;  // Of 32 layers.
+  trainer.Begin(true);
+  for (int i = 0; i < 60'000 && card::Counted(card::Counter::bytes_up) < full; ++i) usleep(1000);
+  CHECK(card::Counted(card::Counter::bytes_up) == full);
+  trainer.Call();
+  trainer.Finish(true);
+}
+
 void TestARunCutShortAnywhereLeavesTheLinkFit(int64_t in_ram) {
   Trainer trainer({.is_xla_late = true, .is_link_late = true, .in_ram = in_ram});
   for (size_t calls = 0; calls < 9; ++calls) {
@@ -423,6 +434,7 @@ int main() {
   TestMemoryPinnedInBlocksInPartOrNotAtAll();
   TestMorePiecesThanEventsAndMoreChunksThanThreads();
   TestTheNextLayersAreRequestedWithTheFirst();
+  TestTheDiskFillsTheRingWithoutACall();
   TestABorderBetweenRamAndTheDisk();
   TestADiskThatFailsIsAnErrorAndNoHang();
   TestACallOutOfTurnAndAFailedUpdateAreErrors();

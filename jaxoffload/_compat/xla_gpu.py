@@ -20,12 +20,14 @@ CALLS_KERNEL_ON_HOST_OPERANDS = jaxlib.version.__version_info__ >= (0, 11)
 CUDNN_SKIPS_MASK_GRADIENT = jax.__version_info__ >= (0, 11, 2)
 
 # For a Trainer and for `plan` alike, so that what is planned is what runs.
-COMPILER_OPTIONS: dict[str, bool | str] = {
+COMPILER_OPTIONS: dict[str, bool | int | str] = {
     # Without it, copies to and from the host do not overlap with compute. Not every GPU has it on.
     "xla_gpu_enable_latency_hiding_scheduler": True,
     # cuBLAS takes every matrix product. Some of Triton's have no kernel until one is tuned on a
     # GPU, and they fuse differently in a streamed and in a resident step.
     "xla_gpu_enable_triton_gemm": False,
+    # To join the products of one input, XLA would copy their matrices together in every tile.
+    "xla_gpu_dot_merger_threshold_mb": 0,
 }
 if not PRECOMPUTES_ADDRESSES:
     COMPILER_OPTIONS["xla_disable_hlo_passes"] = "dynamic-slice-annotator"

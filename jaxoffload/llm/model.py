@@ -20,7 +20,8 @@ from jaxoffload.llm.families import FAMILIES
 from jaxoffload.llm.hub.source import Document
 from jaxoffload.llm.hub.storage import Storage
 from jaxoffload.llm.network import attention, cross_entropy
-from jaxoffload.llm.network.decoder import Decoder
+from jaxoffload.llm.network.decoder import Decoder, Implementations
+from jaxoffload.llm.network.trials import Contest
 
 BATCH_KEYS = ("tokens", "targets", "weights", "segments", "positions")
 MATRICES = ("weight", "kernel", "embedding", "head", "positions", "convolution")
@@ -39,7 +40,8 @@ class Model:
         document: The config.json that it was read from, which an export passes on.
         stored_dtype: That of the weights in the model's files, and by default of an export.
         storage: What else an export must know of those files.
-        attention: "cudnn", "blockwise", or None for cuDNN wherever it works. See `attention_for`.
+        attention: "fused", "cudnn", "blockwise", or None for the quickest that is right.
+        delta_net: Likewise "fused", "plain" or None.
     """
 
     config: Config
@@ -47,22 +49,42 @@ class Model:
     stored_dtype: np.dtype = field(compare=False)
     storage: Storage = field(compare=False, repr=False)
     attention: str | None = None
+    delta_net: str | None = None
 
     def __post_init__(self) -> None:
         if self.attention not in (None, *attention.IMPLEMENTATIONS):
-            raise InputError(f"attention must be 'cudnn' or 'blockwise', not {self.attention!r}")
+            names = "'fused', 'cudnn' or 'blockwise'"
+            raise InputError(f"attention must be {names}, not {self.attention!r}")
 
     def with_attention(self, attention: str | None) -> Self:
-        """The same model with another `attention`. `jaxoffload.plan` needs "blockwise"."""
+        """The same model with another `attention`. `jaxoffload.plan` cannot compile "cudnn"."""
         return dataclasses.replace(self, attention=attention)
 
     def attention_for(self, length: int, dtype: DTypeLike = jnp.bfloat16) -> str:
-        """Whether "cudnn" or "blockwise" runs here, on rows of this length with such weights.
+        """Which implementation runs here, on rows of this length with such weights.
 
         Raises:
-            InputError: With the reason, if "cudnn" was asked for and cannot be used.
+            InputError: With the reason, if one was asked for and cannot be used.
         """
-        return attention.choose(self.attention, self.config, length, np.dtype(dtype))
+        return Contest.of_attention(self.config).choose(self.attention, length, np.dtype(dtype))
+
+    def implementations_for(self, length: int, dtype: DTypeLike = jnp.bfloat16) -> Implementations:
+        """As `attention_for`, for all the mixers."""
+        delta_net = Contest.of_delta_net(self.config).choose(
+            self.delta_net, length, np.dtype(dtype)
+        )
+        return Implementations(self.attention_for(length, dtype), delta_net)
+
+    def implementations_without_trial(self, dtype: DTypeLike = jnp.bfloat16) -> Implementations:
+        """For a GPU that is absent: our kernels where they apply, unless others were asked for."""
+        contests = Contest.of_attention(self.config), Contest.of_delta_net(self.config)
+        names = []
+        for contest, wanted in zip(contests, (self.attention, self.delta_net), strict=True):
+            obstacle = contest.static_obstacle("fused", np.dtype(dtype))
+            if obstacle and wanted == "fused":
+                raise InputError(f"{contest.title}='fused' cannot be used: {obstacle}")
+            names.append(wanted or (contest.plain if obstacle else "fused"))
+        return Implementations(*names)
 
     def logits(self, params: PyTree, tokens: ArrayLike) -> jax.Array:
         """Next-token logits of shape [rows, length, vocabulary], in the dtype of the weights.
@@ -148,7 +170,7 @@ def _as_array(leaf: ArrayLike) -> jax.Array | np.ndarray:
 
 @functools.lru_cache(maxsize=16)
 def _shapes(config: Config) -> PyTree:
-    init = lambda x: Decoder(config, "blockwise").init(jax.random.key(0), x, x, x)["params"]
+    init = lambda x: Decoder(config, Implementations()).init(jax.random.key(0), x, x, x)["params"]
     return jax.eval_shape(init, jax.ShapeDtypeStruct((1, 1), jnp.int32))
 
 
@@ -162,7 +184,10 @@ def _decode(
     places = places or (jnp.broadcast_to(jnp.arange(length), tokens.shape), jnp.zeros_like(tokens))
     dtype = jnp.result_type(*jax.tree.leaves(params))
     params = jax.tree.map(lambda x: x.astype(dtype), params)
-    decoder = Decoder(config, model.attention_for(length, dtype))
+    if model.attention == "fused" and jax.default_backend() != "gpu":  # As for `plan`.
+        decoder = Decoder(config, model.implementations_without_trial(dtype))
+    else:
+        decoder = Decoder(config, model.implementations_for(length, dtype))
     hidden, head = decoder.apply({"params": params}, tokens, *places)
     return hidden, jnp.asarray(head)
 

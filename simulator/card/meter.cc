@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <string_view>
 #include <utility>
@@ -16,13 +17,20 @@ constexpr std::string_view kNames[] = {SIMULATOR_COUNTERS(SIMULATOR_NAME)};
 #undef SIMULATOR_NAME
 
 constexpr double kLaunchSeconds = 2e-6;
-constexpr double kMemoryRate = 0.9e12, kCacheRate = 3e12;
+constexpr double kCacheRate = 3e12;
 constexpr double kCachedBytes = 36 << 20;  // Half of the second-level cache.
 constexpr size_t kLongestLog = 1000;
 
 std::atomic<double> counts[std::size(kNames)];
 std::mutex log_mutex;
 std::string& copy_log = *new std::string;  // Streams may still run at exit.
+
+struct Tally {
+  int64_t launches = 0;
+  double seconds = 0;
+};
+std::mutex profile_mutex;
+auto& profile = *new std::map<std::string, Tally>;
 
 }  // namespace
 
@@ -35,9 +43,14 @@ double Counted(Counter counter) {
   return counts[static_cast<int>(counter)].load(std::memory_order_relaxed);
 }
 
-void Charge(Counter seconds, double bytes, double arithmetic_seconds) {
+double Charge(const std::string& name, Counter seconds, double bytes, double arithmetic_seconds) {
   const double rate = bytes < kCachedBytes ? kCacheRate : kMemoryRate;
-  Count(seconds, kLaunchSeconds + std::max(bytes / rate, arithmetic_seconds));
+  const double time = kLaunchSeconds + std::max(bytes / rate, arithmetic_seconds);
+  Count(seconds, time);
+  const std::lock_guard lock(profile_mutex);
+  ++profile[name].launches;
+  profile[name].seconds += time;
+  return time;
 }
 
 void LogCopy(char direction) {
@@ -58,4 +71,16 @@ double simulator_count(const char* name) {
   const auto* const found = std::ranges::find(kNames, name);
   if (found == std::end(kNames)) Die(std::string("there is no counter ") + name);
   return Counted(static_cast<Counter>(found - kNames));
+}
+
+const char* simulator_take_profile() {
+  using namespace simulator;
+  static std::string text;
+  const std::lock_guard lock(profile_mutex);
+  text.clear();
+  for (const auto& [name, tally] : std::exchange(profile, {})) {
+    text +=
+        std::to_string(tally.launches) + " " + std::to_string(tally.seconds) + " " + name + "\n";
+  }
+  return text.c_str();
 }

@@ -40,9 +40,11 @@ Settings& settings() {
 int64_t simulator_set(const char* name, int64_t value) {
   using simulator::Settings;
   const std::map<std::string, Settings::Value Settings::*> members = {
+      {"total_bytes", &Settings::total_bytes},
       {"taken_bytes", &Settings::taken_bytes},
       {"most_pinned_bytes", &Settings::most_pinned_bytes},
       {"late_streams", &Settings::late_streams},
+      {"time_percent", &Settings::time_percent},
       {"skips", &Settings::skips}};
   if (!members.contains(name)) simulator::Die(std::string("there is no setting ") + name);
   return (simulator::settings().*members.at(name)).exchange(value);

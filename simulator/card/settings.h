@@ -17,7 +17,8 @@ struct Settings {
   Value most_pinned_bytes;    // As under WSL2.
   Value late_streams = true;  // For new streams. See stream.h.
   Value allows_pageable = true;
-  Value skips = false;  // Arithmetic and large copies, so that a real step can be counted.
+  Value skips = false;     // Arithmetic and large copies, so that a real step can be counted.
+  Value time_percent = 0;  // Of its modelled time, that work takes. Streams are then never late.
   Value calls_until_failure = -1;
 };
 

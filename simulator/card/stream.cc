@@ -13,6 +13,8 @@ namespace {
 
 // A driver's queue has an end too, so even a late stream stays within twice this of its caller.
 constexpr int64_t kQueueDepth = 2048;
+// A thread wakes late. So much of that is made up for by the work that follows.
+constexpr std::chrono::milliseconds kOversleep(2);
 
 CUctx_st contexts[kMostDevices] = {{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}};
 
@@ -63,7 +65,7 @@ void Enqueue(CUstream stream, Work work) {
   if (stream->is_retired) Refuse(CUDA_ERROR_INVALID_HANDLE, "work for a destroyed stream");
   stream->queue.push_back(std::move(work));
   ++stream->queued;
-  if (!stream->is_late) {
+  if (!stream->is_late || settings().time_percent) {
     Await(stream, stream->queued);
   } else if (stream->queued - stream->awaited > 2 * kQueueDepth) {
     Await(stream, stream->queued - kQueueDepth);
@@ -74,6 +76,16 @@ Mark EndOf(CUstream stream) {
   if (IsDefault(stream)) return {};
   const std::lock_guard lock(stream->mutex);
   return {stream, stream->queued};
+}
+
+void Spend(double seconds) {
+  using Clock = std::chrono::steady_clock;
+  thread_local Clock::time_point busy_until;
+  const std::chrono::duration<double> time(seconds * settings().time_percent / 100);
+  if (time.count() <= 0) return;
+  busy_until = std::max(busy_until, Clock::now() - kOversleep);
+  busy_until += std::chrono::duration_cast<Clock::duration>(time);
+  std::this_thread::sleep_until(busy_until);
 }
 
 CUstream NewStream(CUcontext context) {

@@ -36,6 +36,9 @@ void Enqueue(CUstream stream, Work work);
 Mark EndOf(CUstream stream);
 bool IsDefault(CUstream stream);
 
+// From work on a stream: has it take so long, if work is timed.
+void Spend(double seconds);
+
 CUstream NewStream(CUcontext context);
 void Retire(CUstream stream);   // Its thread ends when its work has.
 void Drain(CUcontext context);  // Waits for all its streams.

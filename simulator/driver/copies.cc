@@ -66,9 +66,12 @@ void Copy(const Side& to, const Side& from, size_t width, size_t rows, CUstream 
   CountCopy(to, from, width * rows);
   if (is_pageable) Count(Counter::bytes_pageable, width * rows);
 
-  const bool is_skipped = to.is_on_device() && Skips(width * rows);
+  const bool is_timed = settings().time_percent;  // A real copy would add its own time.
+  const bool is_skipped = (to.is_on_device() || is_timed) && Skips(width * rows);
+  const double rate = to.is_on_device() == from.is_on_device() ? kMemoryRate / 2 : kLinkRate;
   Count(Counter::copies_under_way);
   Enqueue(stream, [=] {
+    Spend(width * rows / rate);
     char* const target = to.Begin();
     const char* const source = from.Begin();
     for (size_t row = 0; row < rows && !is_skipped; ++row) {
@@ -92,7 +95,9 @@ template <typename Element>
 CUresult Fill(Address address, Element value, size_t count, CUstream stream) {
   return Call([&] {
     const size_t bytes = count * sizeof(Element);
-    if (!bytes || Skips(bytes)) return;
+    if (!bytes) return;
+    const Side checked(address, Place::kEither, bytes, bytes, 1);
+    if (Skips(bytes)) return;
     Enqueue(stream,
             [=] { std::fill_n(reinterpret_cast<Element*>(Bytes(address, bytes)), count, value); });
   });

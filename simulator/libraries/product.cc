@@ -92,7 +92,7 @@ void Compute(const Product& product, int64_t batch) {
   Write(product.d, batch, values);
 }
 
-void ChargeProduct(const Product& product) {
+double ChargeProduct(const Product& product) {
   const auto [a, b, d] = std::tie(product.a, product.b, product.d);
   const double batches = product.batches;
   const auto bytes = [&](const Matrix& x) { return batches * x.rows * x.columns * SizeOf(x.type); };
@@ -103,8 +103,12 @@ void ChargeProduct(const Product& product) {
       std::min(tiles / kProcessors, 1.0) * (is_narrow ? kLibraryFlops : kFloat32Flops);
   Count(Counter::products);
   Count(is_narrow ? Counter::flops_16 : Counter::flops_32, flops);
-  Charge(Counter::seconds_products, bytes(a) + bytes(b) + bytes(d) * (product.beta ? 2 : 1),
-         flops / rate);
+  std::string name = is_narrow ? "product" : "float32 product";
+  for (const int64_t size : {product.batches, d.rows, d.columns, a.columns}) {
+    name.append(1, ' ').append(std::to_string(size));
+  }
+  return Charge(name, Counter::seconds_products,
+                bytes(a) + bytes(b) + bytes(d) * (product.beta ? 2 : 1), flops / rate);
 }
 
 }  // namespace
@@ -115,9 +119,9 @@ Matrix Matrix::TransposedIf(bool is_transposed) const {
 }
 
 void Multiply(const Product& product, CUstream stream) {
-  ChargeProduct(product);
-  if (settings().skips) return;
-  Enqueue(stream, [product] {
+  Enqueue(stream, [product, seconds = ChargeProduct(product), skips = settings().skips != 0] {
+    Spend(seconds);
+    if (skips) return;
     const auto compute = product.d.type == Float::kDouble ? Compute<double> : Compute<float>;
     for (int64_t batch = 0; batch < product.batches; ++batch) compute(product, batch);
   });

@@ -21,11 +21,13 @@ bool MayDecideLoops(const Program& program, double bytes, int64_t launches) {
   return bytes < (program.has_floats ? 1e3 : 1e5);
 }
 
-void ChargeLaunch(const BlockCost& cost, uint64_t blocks) {
+double ChargeLaunch(const Kernel& kernel, uint64_t blocks) {
+  const BlockCost& cost = kernel.cost;
   const double bytes = blocks * cost.bytes, flops = blocks * cost.flops;
-  if (!flops) return Charge(Counter::seconds_kernels, bytes, 0);
+  if (!flops) return Charge(kernel.name(), Counter::seconds_kernels, bytes, 0);
   Count(Counter::flops_16, flops);
-  Charge(Counter::seconds_products, bytes * kProductBytesFromMemory, flops / kKernelFlops);
+  return Charge(kernel.name(), Counter::seconds_products, bytes * kProductBytesFromMemory,
+                flops / kKernelFlops);
 }
 
 struct Launched {
@@ -34,7 +36,7 @@ struct Launched {
     const uint64_t blocks = shape.grid.size();
     uint64_t done = 0;
     std::call_once(kernel.measured, [&] { done = Measure(); });
-    ChargeLaunch(kernel.cost, blocks);
+    Spend(ChargeLaunch(kernel, blocks));
     if (skips && !MayDecideLoops(program, blocks * kernel.cost.bytes, launches)) return;
     if (done == blocks) return;
     Block block(kernel, shape, parameters);

@@ -29,8 +29,10 @@ def device_use(model: Model, rows: int, length: int, layout: Layout) -> Estimate
     dtype, is_streamed = layout.dtype, layout.stream_params
     config, shapes, size = model.config, model.shapes(), np.dtype(dtype).itemsize
     scans = [[_count(shapes[x.name]) // len(x.numbers) for x in scan] for scan in config.scans]
-    # A whole period of layers travels together, but only one layer has float32 sums at a time.
-    period, sums = size * max(map(sum, scans)), 4 * max(map(max, scans))
+    layer = max(map(max, scans))
+    # On the pinned route a whole period travels together. One layer at a time has float32 sums.
+    period = size * (layer if layout.transfer == "direct" else max(map(sum, scans)))
+    sums = 4 * layer
     own_embeddings = config.layers * config.layer_embedding
     table = size * (config.vocabulary * config.width + config.layer_vocabulary * own_embeddings)
     tokens = rows * length

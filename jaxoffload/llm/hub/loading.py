@@ -46,7 +46,7 @@ def load(
     Args:
         name_or_folder: A folder that `transformers` wrote, or else a name on the Hugging Face hub.
         revision: A branch, tag or commit on the hub. By default the main branch.
-        attention: "cudnn" or "blockwise". By default cuDNN's, wherever it works.
+        attention: "fused", "cudnn" or "blockwise". By default the quickest that passes a trial.
         dtype: What the weights are read as. The default holds all stored values exactly.
 
     Raises:

@@ -8,7 +8,7 @@ Within a chunk, a large batch goes a tile of tokens at a time.
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +95,7 @@ def _backward(
     hidden, head, targets, log_total = saved
     tiling = tiles.of_tokens(*hidden.shape)
 
-    def tile(chunk: jax.Array, parts: Arrays, d_hidden: jax.Array) -> Arrays:
+    def tile(chunk: jax.Array, parts: Arrays, d_hidden: jax.Array, d_chunk: jax.Array) -> Any:
         hidden, places, log_total, d_losses = parts
         scores = logits(hidden, chunk, cap)
         is_target = jnp.arange(len(chunk)) == places[..., None]
@@ -103,7 +103,7 @@ def _backward(
         if cap:
             errors *= 1 - (scores / cap) ** 2
         d_logits = (errors * d_losses[..., None]).astype(hidden.dtype)
-        d_chunk = _product("btv,btw->vw", d_logits, hidden)
+        d_chunk += _product("btv,btw->vw", d_logits, hidden)
         return d_hidden + _product("btv,vw->btw", d_logits, chunk), d_chunk
 
     def step(d_hidden: jax.Array, chunk: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -24,21 +24,6 @@ KeysAndValues: TypeAlias = tuple[jax.Array, jax.Array]
 _unset = nn.initializers.zeros
 
 
-@jax.custom_vjp
-def _gradients_together(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The identity, but backward goes on only once the weight's gradient is computed.
-
-    XLA would put that off to the end of the layer, and keep the MLP's activations until then.
-    """
-    return x, weight
-
-
-_gradients_together.defvjp(
-    lambda x, weight: ((x, weight), None),
-    lambda _, gradients: jax.lax.optimization_barrier(gradients),
-)
-
-
 class Linear(nn.Module):
     """A dense layer whose matrix is [outputs, inputs], as in the files, so none is transposed."""
 
@@ -47,8 +32,9 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.param("weight", _unset, (self.features, x.shape[-1]))
-        y = jnp.einsum("...i,oi->...o", *_gradients_together(x, weight))
+        weight = self.param(tiles.MATRIX, _unset, (self.features, x.shape[-1]))
+        x = x.astype(jnp.result_type(x, weight))
+        y = tiles.product(x, weight.astype(x.dtype), self.get_variable("params", tiles.SUM))
         return y + self.param("bias", _unset, (self.features,)) if self.use_bias else y
 
 
@@ -95,6 +81,13 @@ def _fused_swiglu(project: Project, size: int) -> jax.Array:
     return nn.silu(gate) * x
 
 
+class Implementations(NamedTuple):
+    """Of the mixers, by their names. The defaults are plain JAX."""
+
+    attention: str = "blockwise"
+    delta_net: str = "plain"
+
+
 class Context(NamedTuple):
     """What a layer reads besides the hidden states.
 
@@ -115,7 +108,7 @@ class Block(nn.Module):
 
     config: Config
     layer: Layer
-    attention: str
+    mixers: Implementations
 
     @nn.compact
     def __call__(self, fn: Callable[..., PyTree], *operands: PyTree) -> PyTree:
@@ -128,7 +121,7 @@ class Block(nn.Module):
         tiling = tiles.of_long_rows(rows, length, self.config.width)
         if tiling is None or self.is_initializing():
             return stage(self, inputs, constants)
-        block = Block(self.config, self.layer, self.attention, parent=None)
+        block = Block(self.config, self.layer, self.mixers, parent=None)
         # Only the weights that it reads get a sum.
         init = lambda *operands: block.init(jax.random.key(0), stage, *operands)["params"]
         names = jax.eval_shape(init, inputs, constants)
@@ -227,7 +220,7 @@ def _attention_project(block: Block, x: jax.Array, rotation: rope.Rotation | Non
 
 def _attention_mix(block: Block, parts: Parts, context: Context) -> tuple[jax.Array, KeysAndValues]:
     key, value = context.shared or (parts["key"], parts["value"])
-    h = attention.IMPLEMENTATIONS[block.attention](parts["query"], key, value, context.first)
+    h = attention.IMPLEMENTATIONS[block.mixers.attention](parts["query"], key, value, context.first)
     return h, (key, value)
 
 
@@ -261,7 +254,8 @@ def _delta_mix(block: Block, parts: Parts, context: Context) -> tuple[jax.Array,
     query, key, value = jnp.split(h, [keys, 2 * keys], -1)
     query, key = (h.reshape(*shape, -1, config.delta_key_dim) for h in (query, key))
     value = value.reshape(*shape, config.delta_value_heads, -1)
-    h = delta_net.mix(query, key, value, parts["log_decay"], parts["strength"], context.first)
+    mix = delta_net.IMPLEMENTATIONS[block.mixers.delta_net]
+    h = mix(query, key, value, parts["log_decay"], parts["strength"], context.first)
     return h, None
 
 
@@ -297,7 +291,7 @@ class Decoder(nn.Module):
     """Maps tokens to the last hidden states, and returns those with the head that makes logits."""
 
     config: Config
-    attention: str
+    mixers: Implementations
 
     @nn.compact
     def __call__(
@@ -367,7 +361,7 @@ class Decoder(nn.Module):
         config, runs, inputs, made = self.config, [], list[PyTree](), {}
         for name, numbers in stacks:
             layers = [config.all_layers[number] for number in numbers]
-            block = Block(config, kind := layers[0].kind, self.attention, parent=None)
+            block = Block(config, kind := layers[0].kind, self.mixers, parent=None)
             # Layers of one kind differ in what they see, so each picks one of these views.
             distinct = list(dict.fromkeys((layer.window, layer.rope) for layer in layers))
             picks = np.array([distinct.index((layer.window, layer.rope)) for layer in layers], "i4")

@@ -1,26 +1,38 @@
-"""The gated delta rule (Yang, Kautz and Hatamizadeh, 2024) on packed rows, a chunk at a time.
+"""The gated delta rule (Yang, Kautz and Hatamizadeh, 2024) on packed rows, in chunks.
 
 Each head remembers a matrix S from keys to values. A token with the decay a and the strength b does
 
     u = b (v - a k S),    S = a S + k' u,    output = q S.
 
-Within a chunk, each u depends on the earlier ones through a triangular system, and all else is
-matrix products. Only the state between chunks is kept for backward, so memory is linear in the
-row's length. An example's first token has a decay of zero, which starts the state afresh.
+Within a chunk, each u depends on the earlier ones through a triangular system. That, and all else
+but the state's way from chunk to chunk, is done for a whole span of chunks at once. A long row goes
+span by span. An example's first token has a decay of zero, which starts the state afresh.
 
-In the einsums, b is the row, h the key head, g a value head of its group, i and j the positions
-within a chunk, and k and v the features of keys and values.
+Products take the dtype of the values, and sum in float32. In the einsums, b is the row, h the head,
+n the chunk, i and j the positions within it, and k and v the features of keys and values.
 """
 
-from typing import TypeAlias
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoffload.llm.kernels import launching, recurrence
+
 CHUNK = 64  # A power of two.
+SPAN_TOKENS = 8192  # Of all rows together. The temporaries of a span grow with it.
 
 Arrays: TypeAlias = tuple[jax.Array, ...]
+
+
+class Parts(NamedTuple):
+    """What has a kernel of its own."""
+
+    inverse: Callable[[jax.Array], jax.Array]
+    recur: Callable[..., Arrays]
 
 
 @jax.checkpoint
@@ -38,6 +50,7 @@ def convolve(x: jax.Array, weight: jax.Array, first: jax.Array) -> jax.Array:
 
 
 def mix(
+    parts: Parts,
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
@@ -53,43 +66,57 @@ def mix(
         log_decay, strength: [rows, length, value heads], in float32.
         first: [rows, length]. Where each token's example starts.
     """
-    rows, length, heads, features = key.shape
-    count = -(-length // CHUNK)
+    (rows, length, heads, _), features = value.shape, key.shape[-1]
+    spans = -(-length // max(SPAN_TOKENS // rows, CHUNK))
+    chunks = -(-length // (spans * CHUNK))
 
-    def chunks(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, 0), (0, count * CHUNK - length), *[(0, 0)] * (x.ndim - 2)])
-        return jnp.moveaxis(x.reshape(rows, count, CHUNK, *x.shape[2:]), 1, 0)
+    def cut(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0), (0, spans * chunks * CHUNK - length), *[(0, 0)] * (x.ndim - 2)])
+        return jnp.moveaxis(x.reshape(rows, spans, chunks, CHUNK, *x.shape[2:]), 1, 0)
 
-    grouped = [
-        x.reshape(rows, length, heads, -1, *x.shape[3:]) for x in (value, log_decay, strength)
-    ]
-    starts = chunks(first) - CHUNK * jnp.arange(count)[:, None, None]
-    state = jnp.zeros((rows, heads, grouped[0].shape[3], features, value.shape[-1]), jnp.float32)
-    step = jax.checkpoint(_chunk, prevent_cse=False)
-    _, out = jax.lax.scan(step, state, (*map(chunks, (query, key, *grouped)), starts))
+    starts = first - jnp.arange(length) // CHUNK * CHUNK
+    inputs = tuple(map(cut, (query, key, value, log_decay, strength, starts)))
+    state = jnp.zeros((rows, heads, features, value.shape[-1]), jnp.float32)
+    span = functools.partial(_span, parts)
+    if spans == 1:
+        out = span(state, tuple(x[0] for x in inputs))[1][None]
+    else:
+        _, out = jax.lax.scan(jax.checkpoint(span, prevent_cse=False), state, inputs)
     return jnp.moveaxis(out, 0, 1).reshape(rows, -1, *value.shape[2:])[:, :length]
 
 
-def _chunk(state: jax.Array, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
-    query, key, value, log_decay, strength, start = inputs
-    query, key = _unit(query) * key.shape[-1] ** -0.5, _unit(key)
-    log_decay, strength = (jnp.einsum("bihg->bhgi", x) for x in (log_decay, strength))
-    start, below = start[:, None, None, :, None], np.tri(CHUNK, k=-1, dtype=bool)
+def _span(parts: Parts, state: jax.Array, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
+    *by_token, start = inputs
+    query, key, value, log_decay, strength = (jnp.moveaxis(x, 3, 1) for x in by_token)
+    dtype, group = value.dtype, value.shape[1] // key.shape[1]
+    each = lambda x: jnp.repeat(x, group, 1)  # A key head serves a group of value heads.
+    query, key = (_unit(query) * key.shape[-1] ** -0.5).astype(dtype), _unit(key).astype(dtype)
+    kept, carried = _decays(log_decay, start[:, None, :, :, None])
+    overlap = lambda x: kept * each(jnp.einsum("bhnik,bhnjk->bhnij", x, key))
 
-    # What is left at i of token j, and of the state before the chunk. A difference of two running
-    # sums would lose a slow decay's digits to a fast one before it.
-    terms, upto = jnp.where(below, log_decay[..., None], 0), np.tri(CHUNK, dtype=np.float32)
-    between = jnp.matmul(upto, terms, precision="highest")
-    kept = jnp.where((upto > 0) & (np.arange(CHUNK) >= start), jnp.exp(between), 0)
-    carried = jnp.where(start < 0, jnp.exp(between[..., :1] + log_decay[..., :1, None]), 0)
+    lower = jnp.where(np.tri(CHUNK, k=-1, dtype=bool), strength[..., None] * overlap(key), 0)
+    solver = _inverted(parts.inverse, lower) * strength[..., None, :]
+    given = solver.astype(dtype) @ value
+    reader = (-solver * carried[..., None, :]).astype(dtype) @ each(key)
+    writer = (kept[..., -1, :, None] * each(key)).astype(dtype)
+    state, states, written = parts.recur(state, given, reader, writer, carried[..., -1])
 
-    recall = lambda x: carried * jnp.einsum("bihk,bhgkv->bhgiv", x, state)
-    overlap = lambda x: kept * jnp.einsum("bihk,bjhk->bhij", x, key)[:, :, None]
-    wanted = strength[..., None] * (jnp.einsum("bihgv->bhgiv", value) - recall(key))
-    written = _inverse(jnp.where(below, strength[..., None] * overlap(key), 0)) @ wanted
-    out = recall(query) + overlap(query) @ written
-    added = jnp.einsum("bjhk,bhgjv->bhgkv", key, kept[..., -1, :, None] * written)
-    return carried[..., -1:, :] * state + added, jnp.einsum("bhgiv->bihgv", out).astype(value.dtype)
+    recalled = (carried[..., None] * each(query)).astype(dtype) @ states
+    out = recalled + overlap(query).astype(dtype) @ written
+    return state, jnp.moveaxis(out, 1, 3)
+
+
+def _decays(log_decay: jax.Array, start: jax.Array) -> Arrays:
+    """What is left at i of token j, and of the state before the chunk."""
+    # A difference of two running sums would lose a slow decay's digits to a fast one before it. So
+    # each is split in two: its multiples of 2^-8 add up exactly, and the rest are all small.
+    coarse = jax.lax.stop_gradient(jnp.round(jnp.maximum(log_decay, -128) * 256) / 256)
+    fine = jnp.maximum(log_decay, -128) - coarse
+    coarse, fine = (jnp.cumsum(x, -1) for x in (coarse, fine))
+    between = sum(x[..., :, None] - x[..., None, :] for x in (coarse, fine))
+    is_seen = np.tri(CHUNK, dtype=bool) & (np.arange(CHUNK) >= start)
+    kept = jnp.exp(jnp.where(is_seen, between, -jnp.inf))
+    return kept, jnp.where(start[..., 0] < 0, jnp.exp(coarse + fine), 0)
 
 
 def _unit(x: jax.Array) -> jax.Array:
@@ -97,8 +124,20 @@ def _unit(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-6)
 
 
-@jax.custom_jvp
-def _inverse(lower: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _inverted(invert: Callable[[jax.Array], jax.Array], lower: jax.Array) -> jax.Array:
+    return invert(lower)
+
+
+@_inverted.defjvp
+def _inverted_jvp(
+    invert: Callable[[jax.Array], jax.Array], lower: Arrays, change: Arrays
+) -> Arrays:
+    result = _inverted(invert, *lower)
+    return result, -result @ change[0] @ result
+
+
+def inverse(lower: jax.Array) -> jax.Array:
     """Of the identity plus a strictly lower triangle, by doubling the blocks on the diagonal.
 
     That takes only matrix products and, unlike a power series, has no large terms that cancel.
@@ -110,4 +149,34 @@ def _inverse(lower: jax.Array) -> jax.Array:
     return jax.lax.scan(double, pairs, joins[1:])[0]
 
 
-_inverse.defjvps(lambda change, inverse, _: -inverse @ change @ inverse)
+def recur(
+    state: jax.Array, given: jax.Array, reader: jax.Array, writer: jax.Array, fade: jax.Array
+) -> Arrays:
+    """For each chunk in turn: `written = given + reader S`, and `S = fade S + writer' written`.
+
+    Returns the last state, the one before each chunk, and what each has written. The chunks lie
+    along the third axis. The running state stays in float32.
+    """
+    product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+    def chunk(state: jax.Array, inputs: Arrays) -> tuple[jax.Array, Arrays]:
+        given, reader, writer, fade = inputs
+        before = state.astype(given.dtype)
+        written = (given + product("bhik,bhkv->bhiv", reader, before)).astype(given.dtype)
+        state = fade[..., None, None] * state + product("bhik,bhiv->bhkv", writer, written)
+        return state, (before, written)
+
+    inputs = tuple(jnp.moveaxis(x, 2, 0) for x in (given, reader, writer, fade))
+    state, results = jax.lax.scan(chunk, state, inputs)
+    return state, *(jnp.moveaxis(x, 0, 2) for x in results)
+
+
+def _fused(query: jax.Array, key: jax.Array, *others: jax.Array) -> jax.Array:
+    whole = functools.partial(mix, Parts(recurrence.inverse, recurrence.recur))
+    return launching.on_each_device(whole, len(key), key.shape[2])(query, key, *others)
+
+
+IMPLEMENTATIONS: dict[str, Callable[..., jax.Array]] = {
+    "fused": _fused,
+    "plain": functools.partial(mix, Parts(inverse, recur)),
+}

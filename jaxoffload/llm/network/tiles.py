@@ -3,6 +3,9 @@
 A plain scan would sum the weights' gradient in their own dtype, and in bfloat16 a sum stops growing
 at 256 terms. Here it is summed in float32. On a mesh, each device loops over its own rows, and the
 devices add up their sums once, after the loop.
+
+A matrix that goes through `product` has its gradient added to that sum by the matrix product itself.
+For that, backward puts the sum so far beside the matrix, and its cotangent is the sum after the tile.
 """
 
 import functools
@@ -11,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import DictKey, KeyPath
 
 from jaxoffload._types import PyTree
 from jaxoffload.spec.sharding import DATA_AXIS
@@ -21,7 +25,10 @@ ELEMENTS = 2**25
 OVERHEAD = 1 / 16  # About what that takes now, of a full tile's time.
 LONG_ROW = 2  # In tiles. To cut a shorter row would save less memory than its own sums take.
 
+MATRIX, SUM = "weight", "sum"  # Their keys in a dict of weights.
+
 Function: TypeAlias = Callable[[PyTree, PyTree, PyTree], PyTree]
+Step: TypeAlias = Callable[[PyTree, PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
 Pair: TypeAlias = Callable[[PyTree, PyTree], PyTree]
 
 
@@ -96,7 +103,7 @@ def _tiled(
         whole = lambda x: jnp.zeros((rows, length, *x.shape[2:]), x.dtype)
         once = jax.jit(fn, inline=True)  # One trace serves for the results' shapes and the loop.
         shapes = jax.eval_shape(once, weights, *jax.tree.map(tile, parts))
-        step = lambda parts, _: (once(weights, *parts), None)
+        step = lambda parts, *_: (once(weights, *parts), None)
         return _loop(step, tiling, parts, jax.tree.map(whole, shapes), None)[0]
 
     return _on_each_device(on_device, tiling)(weights, (inputs, constants))
@@ -105,10 +112,11 @@ def _tiled(
 def _backward(fn: Function, tiling: Tiling, saved: PyTree, d_results: PyTree) -> PyTree:
     weights, inputs, constants = saved
 
-    def step(weights: PyTree, parts: PyTree, _: PyTree) -> tuple[PyTree, PyTree]:
+    def step(weights: PyTree, parts: PyTree, _: PyTree, sums: PyTree) -> tuple[PyTree, PyTree]:
         inputs, constants, d_results = parts
-        _, pullback = jax.vjp(lambda w, x: fn(w, x, constants), weights, inputs)
-        return pullback(d_results)[::-1]
+        _, pullback = jax.vjp(lambda w, x: fn(w, x, constants), _with_sums(weights, sums), inputs)
+        d_weights, d_inputs = pullback(d_results)
+        return d_inputs, _added(sums, d_weights)
 
     blank = jax.tree.map(jnp.zeros_like, inputs)
     d_inputs, d_weights = sweep(step, tiling, weights, (inputs, constants, d_results), blank)
@@ -120,23 +128,66 @@ _apply = jax.custom_vjp(_tiled, nondiff_argnums=(0, 1))
 _apply.defvjp(lambda fn, tiling, *operands: (_tiled(fn, tiling, *operands), operands), _backward)
 
 
-def sweep(
-    step: Function, tiling: Tiling | None, weights: PyTree, parts: PyTree, state: PyTree
-) -> tuple[PyTree, PyTree]:
-    """Loops over `state, terms = step(weights, parts, state)`, for a tile of `parts` and `state`.
+@jax.custom_vjp
+def product(x: jax.Array, matrix: jax.Array, total: jax.Array | None) -> jax.Array:
+    """`x @ matrix.T`. `total` is the SUM beside the matrix, if there is one. Use each only once."""
+    return jnp.einsum("...i,oi->...o", x, matrix)
 
-    Returns the whole state, and the sum of the terms, in the shapes and dtypes of the weights. If
-    the size does not divide the rows, the last tile is filled with zeros, which must add nothing.
+
+def _product_backward(saved: PyTree, d_y: jax.Array) -> PyTree:
+    x, matrix, total = saved
+    d_x = jnp.einsum("...o,oi->...i", d_y, matrix)
+    dtype = matrix.dtype if total is None else total.dtype
+    d_matrix = jnp.einsum("...o,...i->oi", d_y, x, preferred_element_type=dtype)
+    # XLA would put that off to the end of the layer, and keep the MLP's activations until then.
+    if total is None:
+        return *jax.lax.optimization_barrier((d_x, d_matrix)), None
+    d_x, total = jax.lax.optimization_barrier((d_x, total + d_matrix))
+    return d_x, None, total
+
+
+product.defvjp(lambda *operands: (product(*operands), operands), _product_backward)
+
+
+def _with_sums(weights: PyTree, sums: PyTree) -> PyTree:
+    """Within a loop over tiles of another loop's tile, a SUM is among the weights already."""
+    if not isinstance(weights, dict):
+        return weights
+    if MATRIX in weights:
+        return weights | {SUM: sums.get(SUM, sums[MATRIX])}
+    return {key: _with_sums(weights[key], sums[key]) for key in weights}
+
+
+def _added(sums: PyTree, d_weights: PyTree) -> PyTree:
+    if not isinstance(sums, dict):
+        return jax.tree.map(jnp.add, sums, d_weights)
+    added = {key: _added(sums[key], d_weights[key]) for key in sums}
+    if MATRIX in sums:
+        added[SUM if SUM in sums else MATRIX] = d_weights[SUM]
+    return added
+
+
+def sweep(
+    step: Step, tiling: Tiling | None, weights: PyTree, parts: PyTree, state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """Loops over `state, sums = step(weights, parts, state, sums)`, for tiles of the middle two.
+
+    Returns the whole state, and the last sums in the dtypes of the weights. If the size does not
+    divide the rows, the last tile is filled with zeros, which must add nothing.
     """
     rounded = lambda sums: jax.tree.map(lambda x, w: x.astype(w.dtype), sums, weights)
+
+    def first_sum(path: KeyPath, x: jax.Array) -> jax.Array:
+        return x if path[-1:] == (DictKey(SUM),) else jnp.zeros(x.shape, jnp.float32)
+
     if tiling is None:
-        state, terms = step(weights, parts, state)
-        return state, rounded(terms)
+        state, sums = step(weights, parts, state, jax.tree.map_with_path(first_sum, weights))
+        return state, rounded(sums)
 
     def on_device(weights: PyTree, operands: PyTree) -> tuple[PyTree, PyTree]:
         parts, state = operands
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), weights)
-        state, sums = _loop(functools.partial(step, weights), tiling, parts, state, zeros)
+        sums = jax.tree.map_with_path(first_sum, weights)
+        state, sums = _loop(functools.partial(step, weights), tiling, parts, state, sums)
         return state, jax.tree.map(lambda x: x[None], rounded(sums))
 
     state, sums = _on_each_device(on_device, tiling)(weights, (parts, state))
@@ -154,7 +205,7 @@ def _on_each_device(fn: Pair, tiling: Tiling) -> Pair:
 
 
 def _loop(
-    step: Pair, tiling: Tiling, parts: PyTree, state: PyTree, sums: PyTree
+    step: Function, tiling: Tiling, parts: PyTree, state: PyTree, sums: PyTree
 ) -> tuple[PyTree, PyTree]:
     before = state
     if tiling.by_token:
@@ -175,8 +226,9 @@ def _loop(
                 x, new_or(cut(x), tile), start, 0, allow_negative_indices=False
             )
 
-        tile, terms = step(*jax.tree.map(lambda x: new_or(0, cut(x)), (parts, state)))
-        return (jax.tree.map(paste, state, tile), jax.tree.map(jnp.add, sums, terms)), None
+        own_parts, own_state = jax.tree.map(lambda x: new_or(0, cut(x)), (parts, state))
+        tile, sums = step(own_parts, own_state, sums)
+        return (jax.tree.map(paste, state, tile), sums), None
 
     (state, sums), _ = jax.lax.scan(body, (state, sums), jnp.arange(0, total, size))
     return jax.tree.map(lambda x, like: x.reshape(like.shape), state, before), sums

@@ -1,0 +1,54 @@
+"""Has XLA launch a kernel from its PTX, through a custom call that it has but does not document."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+
+class Kernel(NamedTuple):
+    """Its parameters are pointers: to the operands, and then to the results."""
+
+    name: str
+    ptx: str
+    threads: int
+    shared_bytes: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def launch(
+    kernel: Kernel,
+    grid: Sequence[int],
+    operands: Sequence[Any],
+    results: Sequence[jax.ShapeDtypeStruct],
+) -> list[jax.Array]:
+    """Traced, and only for CUDA. Every array lies in row-major order."""
+    types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in results)
+    return _launch_p.bind(*operands, kernel=kernel, grid=(*grid, 1, 1)[:3], types=types)
+
+
+def _lower(context: Any, *operands: Any, kernel: Kernel, grid: Sequence[int], types: Any) -> Any:
+    sizes = dict(zip(("grid_x", "grid_y", "grid_z"), grid, strict=True))
+    sizes |= {"block_x": kernel.threads, "block_y": 1, "block_z": 1}
+    sizes["shared_mem_bytes"] = kernel.shared_bytes
+    texts = {"name": kernel.name, "kernel_type": "ptx", "kernel_data": kernel.ptx}
+    config = {key: mlir.i32_attr(size) for key, size in sizes.items()}
+    config |= {key: ir.StringAttr.get(text) for key, text in texts.items()}
+    options: dict[str, Any] = {"backend_config": str(ir.DictAttr.get(config)), "api_version": 2}
+    return jax.ffi.ffi_lowering("__gpu$xla.gpu.ptx", **options)(context, *operands)
+
+
+def _refuse(context: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
+    raise ValueError(f"the fused kernel {kernel.name} runs only on an NVIDIA GPU")
+
+
+_launch_p = core.Primitive("jaxoffload_dot_kernel")  # Each multiplies matrices, as the name says.
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(lambda *_, types, **__: list(types))
+mlir.register_lowering(_launch_p, _lower, platform="cuda")
+mlir.register_lowering(_launch_p, _refuse)

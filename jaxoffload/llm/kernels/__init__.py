@@ -1,0 +1,1 @@
+"""Our own GPU kernels. Only the modules named `*_source` need Triton to be imported."""

@@ -1,0 +1,120 @@
+"""Our Triton kernels on the simulated card, element by element against float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import simulator
+from jaxoffload.llm.kernels import flash
+from jaxoffload.llm.network import attention, delta_net
+from support import assert_same_bits
+
+pytestmark = pytest.mark.simulated
+
+
+def passes(mix, inputs, first, d_out):
+    def run(inputs, first, d_out):
+        out, backward = jax.vjp(lambda *x: mix(*x, first), *inputs)
+        return out, *backward(d_out)
+
+    return jax.device_get(jax.jit(run)(inputs, first, d_out))
+
+
+def in_float64(mix, inputs, first, d_out):
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        return passes(mix, list(map(np.float64, inputs)), first, np.float64(d_out))
+
+
+def assert_rounded(got, want, dtype, roundings):
+    """Each element may be off by so many roundings of the largest in its array."""
+    for ours, exact in zip(got, want, strict=True):
+        allowed = roundings * jnp.finfo(dtype).eps.astype(float) / 2 * np.abs(exact).max()
+        np.testing.assert_allclose(np.float64(ours), exact, rtol=0, atol=allowed + 1e-5)
+
+
+def firsts(rng, rows, length):
+    segments = np.cumsum(rng.random((rows, length)) < rng.choice([0, 0.01, 0.2], (rows, 1)), 1)
+    return np.asarray(attention.first_visible(jnp.asarray(segments)))
+
+
+def dense_attention(query, key, value, first):
+    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
+    index = np.arange(query.shape[1])
+    is_seen = (jnp.minimum(first, index)[..., None] <= index) & (index <= index[:, None])
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / np.sqrt(query.shape[-1])
+    weights = jax.nn.softmax(jnp.where(is_seen[:, None], scores, -np.inf))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+
+
+@pytest.mark.parametrize(
+    "heads, kv_heads, features, dtype, longest",
+    [
+        (4, 2, 64, jnp.bfloat16, 300),
+        (2, 2, 96, jnp.float16, 150),
+        (3, 1, 128, jnp.bfloat16, 150),
+        (2, 1, 256, jnp.float16, 90),
+        (2, 1, 512, jnp.bfloat16, 50),
+    ],
+)
+@given(seed=st.integers(0, 2**31))
+@settings(max_examples=3)
+def test_attention_and_its_gradients(heads, kv_heads, features, dtype, longest, seed):
+    rng = np.random.default_rng(seed)
+    rows, length = rng.integers(1, 3), rng.integers(longest // 2, longest) | 1
+    draw = lambda count: rng.normal(size=(rows, length, count, features)).astype(dtype)
+    inputs, d_out = [draw(heads), draw(kv_heads), draw(kv_heads)], draw(heads)
+    first = np.array(attention.within(firsts(rng, rows, length), rng.choice([5, 40, 999])))
+    first[-1, rng.integers(length // 2, length) :] = attention.UNUSED
+    got = passes(flash.attend, inputs, first, d_out)
+    assert_rounded(got, in_float64(dense_attention, inputs, first, d_out), dtype, 3)
+
+
+def test_attention_skips_what_no_query_sees_and_repeats_its_bits():
+    inputs = list(np.random.default_rng(0).normal(size=(3, 1, 512, 1, 64)).astype(jnp.bfloat16))
+    index, flops = np.arange(512, dtype=np.int32)[None], []
+    for first in (0 * index, index // 128 * 128):
+        with simulator.counting("flops_16") as counted:
+            results = passes(flash.attend, inputs, first, inputs[0])
+        flops.append(
+            counted["flops_16"] / (512**2 * 64 * 2 * 9)
+        )  # Two products, then three and four.
+    assert flops == pytest.approx([10 / 16, 4 / 16], rel=0.1)
+    assert_same_bits(passes(flash.attend, inputs, first, inputs[0]), results)
+
+
+def token_by_token(query, key, value, log_decay, strength, first):
+    unit = lambda x: x / jnp.sqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-6)
+    query, key = (jnp.repeat(unit(x), value.shape[2] // x.shape[2], 2) for x in (query, key))
+    decay = jnp.exp(log_decay) * (first != np.arange(first.shape[1]))[..., None]
+
+    def token(state, inputs):
+        query, key, value, decay, strength = inputs
+        state *= decay[..., None, None]
+        written = strength[..., None] * (value - jnp.einsum("bhk,bhkv->bhv", key, state))
+        state += key[..., None] * written[..., None, :]
+        return state, jnp.einsum("bhk,bhkv->bhv", query, state) / np.sqrt(key.shape[-1])
+
+    state = jnp.zeros((len(key), *key.shape[2:], value.shape[-1]))
+    inputs = [x.swapaxes(0, 1) for x in (query, key, value, decay, strength)]
+    return jax.lax.scan(token, state, inputs)[1].swapaxes(0, 1)
+
+
+@pytest.mark.parametrize(
+    "keys, values, dtype, span", [(128, 128, jnp.bfloat16, 8192), (24, 40, jnp.float16, 128)]
+)
+@given(seed=st.integers(0, 2**31))
+@settings(max_examples=2)
+def test_the_delta_net_and_its_gradients(keys, values, dtype, span, seed):
+    rng = np.random.default_rng(seed)
+    rows, length = rng.integers(1, 3), rng.integers(130, 200) | 1
+    draw = lambda *shape: rng.normal(size=(rows, length, *shape)).astype(dtype)
+    rates = rng.uniform(size=(2, rows, length, 2)).astype(np.float32)
+    inputs = [draw(1, keys), draw(1, keys), draw(2, values), -rates[0] / 16, rates[1]]
+    first, d_out = firsts(rng, rows, length), draw(2, values)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delta_net, "SPAN_TOKENS", span)
+        got = passes(delta_net.IMPLEMENTATIONS["fused"], inputs, first, d_out)
+    assert_rounded(got, in_float64(token_by_token, inputs, first, d_out), dtype, 8)
