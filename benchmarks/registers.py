@@ -7,7 +7,7 @@ import argparse
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -15,16 +15,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxoffload._compat import ptx
-from jaxoffload.llm.kernels import flash
+from jaxoffload.llm.kernels import flash, rms
 from jaxoffload.llm.network import delta_net
 from simulator.__main__ import find_toolkit
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120")
 
 
-def launched(fn: object, *operands: jax.ShapeDtypeStruct) -> list[ptx.Kernel]:
+def launched(fn: Callable[..., jax.Array], *operands: jax.ShapeDtypeStruct) -> list[ptx.Kernel]:
     """In its forward and its backward."""
-    assert callable(fn)
     with mock.patch.object(ptx, "launch", wraps=ptx.launch) as launch:
         jax.eval_shape(jax.grad(lambda *x: fn(*x).astype(jnp.float32).sum()), *operands)
     return list(dict.fromkeys(call.args[0] for call in launch.call_args_list))
@@ -37,6 +36,10 @@ def kernels(widths: list[int]) -> Iterator[tuple[int, ptx.Kernel]]:
         key = array(8, width)
         for kernel in launched(flash.attend, array(32, width), key, key, first):
             yield width, kernel
+    for kernel in launched(
+        lambda *x: rms.normalize(*x, 1e-6), array(4096), jax.ShapeDtypeStruct((4096,), jnp.float32)
+    ):
+        yield 4096, kernel
     if 128 in widths:
         key, rate = array(16, 128), array(32, dtype=jnp.float32)
         for kernel in launched(
@@ -62,7 +65,7 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs="+", default=list(flash.BLOCKS[flash.FORWARD]))
     parser.add_argument("--architectures", nargs="+", default=ARCHITECTURES)
     args = parser.parse_args()
-    print(f"| Kernel | Head | Shared KiB | {' | '.join(args.architectures)} |")
+    print(f"| Kernel | Features | Shared KiB | {' | '.join(args.architectures)} |")
     print("|---" * (3 + len(args.architectures)) + "|")
     for width, kernel in kernels(args.widths):
         found = (assemble(kernel, architecture) for architecture in args.architectures)

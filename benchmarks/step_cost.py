@@ -6,7 +6,6 @@ The counts are simulated, and the seconds are modelled for an RTX 4090.
 """
 
 import argparse
-import dataclasses
 import re
 from collections import Counter
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ import simulator
 from benchmarks.shapes import PERIODS, SHAPES
 from jaxoffload import llm
 from jaxoffload._compat.xla_gpu import jit_for
+from jaxoffload.llm.network.decoder import Implementations
 from jaxoffload.llm.network.trials import Contest
 
 WAIT_SECONDS = 15e-6  # The card idles while the host learns a loop's condition and launches again.
@@ -49,8 +49,8 @@ def batch_of(rows: int, length: int, example: int) -> dict[str, np.ndarray]:
 
 
 def measure(document: dict[str, Any], attention: str, batch: dict[str, np.ndarray]) -> Cost:
-    delta_net = "fused" if attention == "fused" else "plain"
-    model = dataclasses.replace(llm.describe(document), attention=attention, delta_net=delta_net)
+    others = "fused" if attention == "fused" else "plain"
+    model = llm.describe(document).with_implementations(Implementations(attention, others, others))
     shapes = model.shapes(jnp.bfloat16)
     with mock.patch.object(Contest, "obstacle", return_value=None):  # A trial would take hours.
         step = jit_for("gpu")(jax.value_and_grad(model.loss)).lower(shapes, batch).compile()

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simulator
-from jaxoffload.llm.kernels import flash
+from benchmarks import step_cost
+from jaxoffload.llm.kernels import flash, rms
 from jaxoffload.llm.network import attention, delta_net
 from support import assert_same_bits
 
@@ -118,3 +119,25 @@ def test_the_delta_net_and_its_gradients(keys, values, dtype, span, seed):
         patch.setattr(delta_net, "SPAN_TOKENS", span)
         got = passes(delta_net.IMPLEMENTATIONS["fused"], inputs, first, d_out)
     assert_rounded(got, in_float64(token_by_token, inputs, first, d_out), dtype, 8)
+
+
+@pytest.mark.parametrize(
+    "shape, dtype", [((3840,), jnp.bfloat16), ((3, 24), jnp.float16), ((8192,), jnp.bfloat16)]
+)
+@given(seed=st.integers(0, 2**31))
+@settings(max_examples=2)
+def test_the_norm_and_its_gradients(shape, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x, d_out = rng.normal(0, 0.1, (2, 2, rng.integers(9, 30), *shape)).astype(dtype)
+    inputs = [x, rng.normal(size=shape[-1]).astype(np.float32)]
+    got = passes(lambda x, scale, _: rms.normalize(x, scale, 0.01), inputs, None, d_out)
+    exact = lambda x, scale, _: x * scale / jnp.sqrt(jnp.mean(x * x, -1, keepdims=True) + 0.01)
+    assert_rounded(got, in_float64(exact, inputs, None, d_out), dtype, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, most_launches", [("llama-8b", 11_000), ("qwen3.5-9b", 24_000)])
+def test_a_step_of_real_size_takes_few_launches_and_no_wait_in_its_layers(name, most_launches):
+    with simulator.setting("total_bytes", 200 << 30):
+        cost = step_cost.extended(name, "fused", step_cost.batch_of(8, 4096, 700))
+    assert 1000 < cost.launches <= most_launches and cost.counts["stream_waits"] <= 2

@@ -19,9 +19,8 @@ from jaxoffload.llm.config import Config
 from jaxoffload.llm.families import FAMILIES
 from jaxoffload.llm.hub.source import Document
 from jaxoffload.llm.hub.storage import Storage
-from jaxoffload.llm.network import attention, cross_entropy
+from jaxoffload.llm.network import attention, cross_entropy, trials
 from jaxoffload.llm.network.decoder import Decoder, Implementations
-from jaxoffload.llm.network.trials import Contest
 
 BATCH_KEYS = ("tokens", "targets", "weights", "segments", "positions")
 MATRICES = ("weight", "kernel", "embedding", "head", "positions", "convolution")
@@ -41,7 +40,7 @@ class Model:
         stored_dtype: That of the weights in the model's files, and by default of an export.
         storage: What else an export must know of those files.
         attention: "fused", "cudnn", "blockwise", or None for the quickest that is right.
-        delta_net: Likewise "fused", "plain" or None.
+        delta_net, norm: Likewise "fused", "plain" or None.
     """
 
     config: Config
@@ -50,6 +49,7 @@ class Model:
     storage: Storage = field(compare=False, repr=False)
     attention: str | None = None
     delta_net: str | None = None
+    norm: str | None = None
 
     def __post_init__(self) -> None:
         if self.attention not in (None, *attention.IMPLEMENTATIONS):
@@ -66,25 +66,26 @@ class Model:
         Raises:
             InputError: With the reason, if one was asked for and cannot be used.
         """
-        return Contest.of_attention(self.config).choose(self.attention, length, np.dtype(dtype))
+        return trials.contests(self.config)[0].choose(self.attention, length, np.dtype(dtype))
 
     def implementations_for(self, length: int, dtype: DTypeLike = jnp.bfloat16) -> Implementations:
-        """As `attention_for`, for all the mixers."""
-        delta_net = Contest.of_delta_net(self.config).choose(
-            self.delta_net, length, np.dtype(dtype)
+        """As `attention_for`, for all the parts that have several."""
+        names = (
+            x.choose(getattr(self, x.title), length, np.dtype(dtype))
+            for x in trials.contests(self.config)
         )
-        return Implementations(self.attention_for(length, dtype), delta_net)
+        return Implementations(*names)
 
     def implementations_without_trial(self, dtype: DTypeLike = jnp.bfloat16) -> Implementations:
         """For a GPU that is absent: our kernels where they apply, unless others were asked for."""
-        contests = Contest.of_attention(self.config), Contest.of_delta_net(self.config)
-        names = []
-        for contest, wanted in zip(contests, (self.attention, self.delta_net), strict=True):
-            obstacle = contest.static_obstacle("fused", np.dtype(dtype))
-            if obstacle and wanted == "fused":
-                raise InputError(f"{contest.title}='fused' cannot be used: {obstacle}")
-            names.append(wanted or (contest.plain if obstacle else "fused"))
+        names = (
+            x.choose_without_trial(getattr(self, x.title), np.dtype(dtype))
+            for x in trials.contests(self.config)
+        )
         return Implementations(*names)
+
+    def with_implementations(self, implementations: Implementations) -> Self:
+        return dataclasses.replace(self, **implementations._asdict())
 
     def logits(self, params: PyTree, tokens: ArrayLike) -> jax.Array:
         """Next-token logits of shape [rows, length, vocabulary], in the dtype of the weights.
@@ -184,7 +185,9 @@ def _decode(
     places = places or (jnp.broadcast_to(jnp.arange(length), tokens.shape), jnp.zeros_like(tokens))
     dtype = jnp.result_type(*jax.tree.leaves(params))
     params = jax.tree.map(lambda x: x.astype(dtype), params)
-    if model.attention == "fused" and jax.default_backend() != "gpu":  # As for `plan`.
+    if (
+        "fused" in (model.attention, model.delta_net, model.norm) and jax.default_backend() != "gpu"
+    ):  # As for `plan`.
         decoder = Decoder(config, model.implementations_without_trial(dtype))
     else:
         decoder = Decoder(config, model.implementations_for(length, dtype))

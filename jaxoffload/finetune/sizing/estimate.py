@@ -42,7 +42,8 @@ def device_use(model: Model, rows: int, length: int, layout: Layout) -> Estimate
     may_be_pinned = not layout.offload_activations
 
     weights = (1 + may_be_pinned) * period + table if is_streamed else size * _count(shapes)
-    tile = tiles.best_size(tokens, tiles.most_tokens(config.width)) or tokens
+    tiling = cross_entropy.tiling_for(rows, length, config.width)
+    tile = tiling.size if tiling else tokens
     logits = tile * min(config.vocabulary, cross_entropy.CHUNK) * (4 + size)
     # The head's gradient is joined from its chunks, and the hidden states' is summed in float32.
     at_ends = weights + table * (1 if is_streamed else 2) + logits

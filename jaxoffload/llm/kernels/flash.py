@@ -36,14 +36,14 @@ BLOCKS = {
     BACKWARD_QUERIES: {
         64: Blocks(128, 32, 8, 3),
         128: Blocks(64, 32, 4, 2),
-        256: Blocks(64, 16, 4, 2),
+        256: Blocks(32, 32, 4, 2),
         512: Blocks(16, 16, 4, 2),
     },
     BACKWARD_KEYS: {
         64: Blocks(32, 128, 8, 3),
-        128: Blocks(16, 64, 4, 2),
-        256: Blocks(32, 32, 8, 2),
-        512: Blocks(16, 16, 8, 2),
+        128: Blocks(64, 64, 8, 2),
+        256: Blocks(32, 32, 4, 2),
+        512: Blocks(16, 16, 4, 2),
     },
 }
 MOST_FEATURES = max(BLOCKS[FORWARD])

@@ -91,7 +91,7 @@ def _without_paths(text: str) -> str:
 def on_each_device(fn: Callable[..., Any], rows: int, heads: int) -> Callable[..., Any]:
     """XLA cannot split a kernel. `fn` takes and returns arrays of [rows, length, heads, ...].
 
-    An operand of only two axes has no heads. In a tile, the rows are split already.
+    An operand of two axes has no heads, and a vector goes to all. A tile's rows are split already.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if math.prod(mesh.shape[axis] for axis in mesh.auto_axes) == 1:
@@ -102,7 +102,7 @@ def on_each_device(fn: Callable[..., Any], rows: int, heads: int) -> Callable[..
     spec = (DATA_AXIS if splits_rows else None, None, others if splits_heads else None)
 
     def split(*operands: jax.Array) -> Any:
-        specs = tuple(jax.P(*spec[: x.ndim]) for x in operands)
+        specs = tuple(jax.P(*spec[: x.ndim] if x.ndim > 1 else ()) for x in operands)
         options: dict[str, Any] = {"axis_names": set(mesh.auto_axes), "check_vma": False}
         return jax.shard_map(fn, in_specs=specs, out_specs=jax.P(*spec), **options)(*operands)
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxoffload._types import PyTree
 from jaxoffload.llm.network import tiles
 
-CHUNK = 4096  # A token's logits are then about as large as its hidden state.
+CHUNK = 2048  # With fewer words, adding to the hidden states' gradient would outlast its product.
 
 Arrays: TypeAlias = tuple[jax.Array, ...]
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -48,6 +48,11 @@ def per_token(
 ) -> jax.Array:
     """In float32. NaN for a target outside the vocabulary."""
     return _forward(hidden, head, targets, cap)[0]
+
+
+def tiling_for(rows: int, length: int, width: int) -> tiles.Tiling | None:
+    """Larger tiles than a wide layer's, since backward cuts each out anew for every chunk."""
+    return tiles.of_tokens(rows, length, max(width // 4, min(width, CHUNK // 2)))
 
 
 def _over_chunks(
@@ -84,7 +89,7 @@ def _forward(
         zeros = jnp.zeros_like(targets, jnp.float32)
         return _over_chunks(step, (zeros - jnp.inf, zeros), head)[0]
 
-    log_total, picked = tiles.apply(tile, tiles.of_tokens(*hidden.shape), head, hidden, targets)
+    log_total, picked = tiles.apply(tile, tiling_for(*hidden.shape), head, hidden, targets)
     losses = jnp.where((targets >= 0) & (targets < len(head)), log_total - picked, jnp.nan)
     return losses, (hidden, head, targets, log_total)
 
@@ -93,7 +98,7 @@ def _backward(
     cap: float | None, saved: Arrays, d_losses: jax.Array
 ) -> tuple[jax.Array | None, ...]:
     hidden, head, targets, log_total = saved
-    tiling = tiles.of_tokens(*hidden.shape)
+    tiling = tiling_for(*hidden.shape)
 
     def tile(chunk: jax.Array, parts: Arrays, d_hidden: jax.Array, d_chunk: jax.Array) -> Any:
         hidden, places, log_total, d_losses = parts

@@ -15,6 +15,7 @@ import numpy as np
 from jaxoffload._types import PyTree
 from jaxoffload.llm.config import Config, Layer, Stack
 from jaxoffload.llm.network import attention, delta_net, rope, tiles
+from jaxoffload.llm.network.norms import NORMS, normalized
 
 Project: TypeAlias = Callable[[str, int], jax.Array]  # A linear layer's name and size.
 Parts: TypeAlias = dict[str, jax.Array]
@@ -36,22 +37,6 @@ class Linear(nn.Module):
         x = x.astype(jnp.result_type(x, weight))
         y = tiles.product(x, weight.astype(x.dtype), self.get_variable("params", tiles.SUM))
         return y + self.param("bias", _unset, (self.features,)) if self.use_bias else y
-
-
-class OffsetNorm(nn.Module):
-    """An RMS norm that scales by 1 + offset, in float32."""
-
-    epsilon: float
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        scale = 1 + self.param("offset", _unset, x.shape[-1:]).astype(jnp.float32)
-        return (_normalized(x, self.epsilon) * scale).astype(x.dtype)
-
-
-def _normalized(x: jax.Array, epsilon: float) -> jax.Array:
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
 
 
 def _times(x: jax.Array, factor: float | None) -> jax.Array:
@@ -82,10 +67,11 @@ def _fused_swiglu(project: Project, size: int) -> jax.Array:
 
 
 class Implementations(NamedTuple):
-    """Of the mixers, by their names. The defaults are plain JAX."""
+    """Of the parts that have several, by their names. The defaults are plain JAX."""
 
     attention: str = "blockwise"
     delta_net: str = "plain"
+    norm: str = "plain"
 
 
 class Context(NamedTuple):
@@ -108,7 +94,7 @@ class Block(nn.Module):
 
     config: Config
     layer: Layer
-    mixers: Implementations
+    implementations: Implementations
 
     @nn.compact
     def __call__(self, fn: Callable[..., PyTree], *operands: PyTree) -> PyTree:
@@ -121,7 +107,7 @@ class Block(nn.Module):
         tiling = tiles.of_long_rows(rows, length, self.config.width)
         if tiling is None or self.is_initializing():
             return stage(self, inputs, constants)
-        block = Block(self.config, self.layer, self.mixers, parent=None)
+        block = Block(self.config, self.layer, self.implementations, parent=None)
         # Only the weights that it reads get a sum.
         init = lambda *operands: block.init(jax.random.key(0), stage, *operands)["params"]
         names = jax.eval_shape(init, inputs, constants)
@@ -130,8 +116,9 @@ class Block(nn.Module):
         return tiles.apply(run, tiling, own, inputs, constants)
 
     @nn.nowrap
-    def norm(self, name: str, x: jax.Array) -> jax.Array:
-        return NORMS[self.config.norm](self.config.norm_eps, name=name)(x)
+    def norm(self, name: str, x: jax.Array, kind: str | None = None) -> jax.Array:
+        module = NORMS[kind or self.config.norm]
+        return module(self.config.norm_eps, self.implementations.norm, name=name)(x)
 
     @nn.nowrap
     def before(self, branch: str, x: jax.Array) -> jax.Array:
@@ -214,13 +201,15 @@ def _attention_project(block: Block, x: jax.Array, rotation: rope.Rotation | Non
         return parts
     key, value = prepared("key"), heads(parts.get("value", parts["key"]))
     if config.value_norm:
-        value = _normalized(value, config.norm_eps).astype(value.dtype)
+        value = normalized(value, config.norm_eps).astype(value.dtype)
     return parts | {"key": key, "value": value}
 
 
 def _attention_mix(block: Block, parts: Parts, context: Context) -> tuple[jax.Array, KeysAndValues]:
     key, value = context.shared or (parts["key"], parts["value"])
-    h = attention.IMPLEMENTATIONS[block.mixers.attention](parts["query"], key, value, context.first)
+    h = attention.IMPLEMENTATIONS[block.implementations.attention](
+        parts["query"], key, value, context.first
+    )
     return h, (key, value)
 
 
@@ -254,13 +243,13 @@ def _delta_mix(block: Block, parts: Parts, context: Context) -> tuple[jax.Array,
     query, key, value = jnp.split(h, [keys, 2 * keys], -1)
     query, key = (h.reshape(*shape, -1, config.delta_key_dim) for h in (query, key))
     value = value.reshape(*shape, config.delta_value_heads, -1)
-    mix = delta_net.IMPLEMENTATIONS[block.mixers.delta_net]
+    mix = delta_net.IMPLEMENTATIONS[block.implementations.delta_net]
     h = mix(query, key, value, parts["log_decay"], parts["strength"], context.first)
     return h, None
 
 
 def _delta_output(block: Block, h: jax.Array, gate: jax.Array) -> jax.Array:
-    h = nn.RMSNorm(block.config.norm_eps, name="delta_norm")(h).reshape(gate.shape)
+    h = block.norm("delta_norm", h, "rms").reshape(gate.shape)
     return block.linear(h * nn.silu(gate))("delta_out", block.config.width)
 
 
@@ -276,11 +265,6 @@ MLPS = {
     "gelu": lambda project, size: nn.gelu(project("mlp_in", size)),
     "fused_swiglu": _fused_swiglu,
 }
-NORMS: dict[str, Callable[..., nn.Module]] = {
-    "rms": nn.RMSNorm,
-    "offset": OffsetNorm,
-    "layer": functools.partial(nn.LayerNorm, use_fast_variance=False),
-}
 LINEARS: dict[str, Callable[..., nn.Module]] = {
     "transposed": Linear,
     "dense": functools.partial(nn.Dense, kernel_init=_unset),
@@ -291,7 +275,7 @@ class Decoder(nn.Module):
     """Maps tokens to the last hidden states, and returns those with the head that makes logits."""
 
     config: Config
-    mixers: Implementations
+    implementations: Implementations
 
     @nn.compact
     def __call__(
@@ -322,7 +306,7 @@ class Decoder(nn.Module):
 
         if not config.tied:
             head = self.param("head", _unset, (config.vocabulary, config.width))
-        x = NORMS[config.norm](config.norm_eps, name="final_norm")(x)
+        x = NORMS[config.norm](config.norm_eps, self.implementations.norm, name="final_norm")(x)
         return _times(x, config.logit_divisor and 1 / config.logit_divisor), head
 
     def _embed(
@@ -341,7 +325,7 @@ class Decoder(nn.Module):
         width, shape = config.layers * config.layer_embedding, (*tokens.shape, config.layers, -1)
         own, _ = self._embed("layer_tokens", tokens, config.layer_vocabulary, width)
         projected = _times(Linear(width, name="layer_projection")(x), config.width**-0.5)
-        norm = nn.RMSNorm(config.norm_eps, name="layer_projection_norm")
+        norm = NORMS["rms"](config.norm_eps, "plain", name="layer_projection_norm")
         both = norm(projected.reshape(shape)) + own.reshape(shape) * config.layer_embedding**0.5
         return jnp.moveaxis(_times(both, 0.5**0.5), 2, 0)
 
@@ -361,7 +345,7 @@ class Decoder(nn.Module):
         config, runs, inputs, made = self.config, [], list[PyTree](), {}
         for name, numbers in stacks:
             layers = [config.all_layers[number] for number in numbers]
-            block = Block(config, kind := layers[0].kind, self.mixers, parent=None)
+            block = Block(config, kind := layers[0].kind, self.implementations, parent=None)
             # Layers of one kind differ in what they see, so each picks one of these views.
             distinct = list(dict.fromkeys((layer.window, layer.rope) for layer in layers))
             picks = np.array([distinct.index((layer.window, layer.rope)) for layer in layers], "i4")

@@ -46,7 +46,19 @@ def convolve(x: jax.Array, weight: jax.Array, first: jax.Array) -> jax.Array:
         earlier = jnp.pad(x, [(0, 0), (lag, 0), (0, 0)])[:, :length]
         is_visible = (jnp.arange(length) - lag >= first)[..., None]
         total += jnp.where(is_visible, earlier, 0) * weight[:, 0, -1 - lag].astype(jnp.float32)
-    return jax.nn.silu(total).astype(x.dtype)
+    return jax.nn.silu(_gradient_stored_in(x.dtype, total)).astype(x.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _gradient_stored_in(dtype: np.dtype, x: jax.Array) -> jax.Array:
+    """The identity. Every lag reads its gradient, for which XLA would store `x` in float32."""
+    return x
+
+
+_gradient_stored_in.defvjp(
+    lambda dtype, x: (x, None),
+    lambda dtype, _, d_x: (jax.lax.optimization_barrier(d_x.astype(dtype)).astype(d_x.dtype),),
+)
 
 
 def mix(

@@ -4,8 +4,8 @@ A plain scan would sum the weights' gradient in their own dtype, and in bfloat16
 at 256 terms. Here it is summed in float32. On a mesh, each device loops over its own rows, and the
 devices add up their sums once, after the loop.
 
-A matrix that goes through `product` has its gradient added to that sum by the matrix product itself.
-For that, backward puts the sum so far beside the matrix, and its cotangent is the sum after the tile.
+The gradient of a matrix that goes through `product` is added to that sum by cuBLAS, with no pass of
+its own. Backward puts the sum so far beside the matrix, and gets the new one as its cotangent.
 """
 
 import functools

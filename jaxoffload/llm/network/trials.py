@@ -16,8 +16,8 @@ import numpy as np
 
 from jaxoffload._errors import InputError
 from jaxoffload.llm.config import Config
-from jaxoffload.llm.kernels import flash, recurrence
-from jaxoffload.llm.network import attention, delta_net
+from jaxoffload.llm.kernels import flash, recurrence, rms
+from jaxoffload.llm.network import attention, delta_net, norms
 
 TRIAL_LENGTH = 383  # Odd, and several blocks of any implementation.
 MOST_TIMED_LENGTH = 8192  # A longer row would only take more memory to tell the same.
@@ -28,16 +28,33 @@ ROUNDS = 3
 log = logging.getLogger("jaxoffload")
 
 
+class Case(NamedTuple):
+    """The arguments of one call. The inputs get gradients."""
+
+    inputs: Mapping[str, Any]
+    first: Any = None
+    constants: tuple[Any, ...] = ()
+
+    def run(self, fn: Callable[..., jax.Array]) -> tuple[jax.Array, ...]:
+        return _passes(fn, self.constants, list(self.inputs.values()), self.first)
+
+
 class Attention(NamedTuple):
-    """The shapes of one kind of layer."""
+    """The shapes of one kind of layer, from which a trial makes its operands."""
 
     heads: int
     kv_heads: int
     features: int
 
-    def operands(self, length: int, dtype: np.dtype, first: np.ndarray) -> list[np.ndarray]:
+    def cases(self, length: int, dtype: np.dtype) -> list[Case]:
+        """Packed and windowed rows, and then rows of one example, for which cuDNN has no mask."""
         sizes = self.heads, self.kv_heads, self.kv_heads
-        return [*(_noise(i, length, n, self.features, dtype) for i, n in enumerate(sizes)), first]
+        query, key, value = (
+            _noise(i, length, (n, self.features), dtype) for i, n in enumerate(sizes)
+        )
+        packed, windowed, whole = _firsts(length)
+        inputs = {"query": query, "key": key, "value": value}
+        return [Case(inputs, np.stack([packed, windowed])), Case(inputs, np.stack([whole, whole]))]
 
     def obstacle(self, name: str, dtype: np.dtype) -> str | None:
         if name == "fused":
@@ -48,42 +65,65 @@ class Attention(NamedTuple):
 class DeltaNet(NamedTuple):
     """Likewise."""
 
-    key_heads: int
-    key_features: int
-    heads: int
-    features: int
+    keys: tuple[int, int]  # Heads and features.
+    values: tuple[int, int]
 
-    def operands(self, length: int, dtype: np.dtype, first: np.ndarray) -> list[np.ndarray]:
-        query, key = (_noise(i, length, *self[:2], dtype) for i in (0, 1))
-        decay, strength = (
-            np.abs(_noise(i, length, self.heads, 1, np.dtype("f4")))[..., 0] for i in (3, 4)
-        )
-        value = _noise(2, length, *self[2:], dtype)
-        return [query, key, value, -decay / 32, np.tanh(strength), first]
+    def cases(self, length: int, dtype: np.dtype) -> list[Case]:
+        rate = lambda seed: np.abs(_noise(seed, length, self.values[:1], np.dtype(np.float32)))
+        inputs = {
+            "query": _noise(0, length, self.keys, dtype),
+            "key": _noise(1, length, self.keys, dtype),
+        }
+        inputs["value"] = _noise(2, length, self.values, dtype)
+        inputs |= {"decay": -rate(3) / 32, "strength": np.tanh(rate(4))}
+        packed, _, whole = _firsts(length)
+        return [Case(inputs, np.stack([packed, whole]))]
 
     def obstacle(self, name: str, dtype: np.dtype) -> str | None:
-        return recurrence.obstacle(self.key_features, dtype)
+        return recurrence.obstacle(self.keys[1], dtype)
+
+
+class Norm(NamedTuple):
+    """Likewise."""
+
+    features: int
+    epsilon: float
+
+    def cases(self, length: int, dtype: np.dtype) -> list[Case]:
+        x = _noise(0, length, (self.features,), dtype)
+        return [Case({"input": x, "scale": np.float32(x[0, 0])}, constants=(self.epsilon,))]
+
+    def obstacle(self, name: str, dtype: np.dtype) -> str | None:
+        return rms.obstacle(self.features, dtype)
+
+
+def contests(config: Config) -> list["Contest"]:
+    """One for each field of `Implementations`."""
+    layers = [x for x in config.all_layers if x.mixer == "attention"]
+    attentions = {Attention(config.heads, x.kv_heads, x.head_dim) for x in layers}
+    widths, nets = {config.width}, []
+    if config.qk_norm == "head":
+        widths |= {x.features for x in attentions}
+    elif config.qk_norm:
+        widths |= {count * x.features for x in attentions for count in (x.heads, x.kv_heads)}
+    if len(layers) < config.layers:
+        keys = config.delta_key_heads, config.delta_key_dim
+        nets.append(DeltaNet(keys, (config.delta_value_heads, config.delta_value_dim)))
+        widths.add(config.delta_value_dim)
+    sizes = [] if config.norm == "layer" else [Norm(x, config.norm_eps) for x in sorted(widths)]
+    return [
+        Contest("attention", attention.IMPLEMENTATIONS, sorted(attentions)),
+        Contest("delta_net", delta_net.IMPLEMENTATIONS, nets),
+        Contest("norm", norms.IMPLEMENTATIONS, sizes),
+    ]
 
 
 class Contest(NamedTuple):
-    """The implementations of one mixer, from the preferred one to the plain one, and its shapes."""
+    """The implementations of one part, from the preferred one to the plain one, and its shapes."""
 
     title: str
     implementations: Mapping[str, Callable[..., jax.Array]]
     shapes: list[Any]
-
-    @classmethod
-    def of_attention(cls, config: Config) -> "Contest":
-        layers = (x for x in config.all_layers if x.mixer == "attention")
-        shapes = {Attention(config.heads, x.kv_heads, x.head_dim) for x in layers}
-        return cls("attention", attention.IMPLEMENTATIONS, sorted(shapes))
-
-    @classmethod
-    def of_delta_net(cls, config: Config) -> "Contest":
-        sizes = config.delta_key_heads, config.delta_key_dim
-        shape = DeltaNet(*sizes, config.delta_value_heads, config.delta_value_dim)
-        is_used = any(x.mixer == "delta_net" for x in config.all_layers)
-        return cls("delta_net", delta_net.IMPLEMENTATIONS, [shape] if is_used else [])
 
     @property
     def plain(self) -> str:
@@ -97,13 +137,20 @@ class Contest(NamedTuple):
             return wanted or self.plain
         obstacles = {name: self.obstacle(name, length, dtype) for name in self.implementations}
         best, *others = (name for name, obstacle in obstacles.items() if not obstacle)
-        if best == self.plain:
+        if best == self.plain and dtype != np.float32:
             reasons = "; ".join(f"{name}: {x}" for name, x in obstacles.items() if x)
             _report_once(f"{self.title} is {best}, as no other can be used ({reasons})")
         for name in others if jax.process_count() == 1 else ():  # All must run one program.
             if MARGIN * self.seconds(name, length, dtype) < self.seconds(best, length, dtype):
                 best = name
         return best
+
+    def choose_without_trial(self, wanted: str | None, dtype: np.dtype) -> str:
+        """For a GPU that is absent: our kernel wherever it applies."""
+        obstacle = self.static_obstacle("fused", dtype)
+        if obstacle and wanted == "fused":
+            raise InputError(f"{self.title}={wanted!r} cannot be used: {obstacle}")
+        return wanted or (self.plain if obstacle or not self.shapes else "fused")
 
     def static_obstacle(self, name: str, dtype: np.dtype) -> str | None:
         """One that holds for any card."""
@@ -142,64 +189,67 @@ def _apart(trial: Callable[..., Any], *arguments: Any) -> Any:
         return thread.submit(trial, *arguments).result()
 
 
-def _flaw(mix: Callable, plain: Callable, shape: Any, length: int, dtype: np.dtype) -> str | None:
+def _flaw(fn: Callable, plain: Callable, shape: Any, length: int, dtype: np.dtype) -> str | None:
     try:
-        if length:
-            operands = shape.operands(1, dtype, _firsts(1, shape)[0])
-            types = [jax.ShapeDtypeStruct((1, length, *x.shape[2:]), x.dtype) for x in operands]
-            _passes.lower(mix, *types).compile()
-        return _apart(_disagreement, mix, plain, shape, dtype)
+        if length:  # A row of that length must compile.
+            inputs, first, constants = shape.cases(1, dtype)[0]
+            row = lambda x: jax.ShapeDtypeStruct((1, length, *x.shape[2:]), x.dtype)
+            _passes.lower(fn, constants, list(map(row, inputs.values())), row(first)).compile()
+        return _apart(_disagreement, fn, plain, shape, dtype)
     except Exception as error:  # A missing library, JAX's checks and XLA each raise another kind.
         return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def _disagreement(mix: Callable, plain: Callable, shape: Any, dtype: np.dtype) -> str | None:
+def _disagreement(fn: Callable, plain: Callable, shape: Any, dtype: np.dtype) -> str | None:
     """With the plain form in float32."""
-    names = ["output", *(f"{x} gradient" for x in ("query", "key", "value", "decay", "strength"))]
-    for first in _firsts(TRIAL_LENGTH, shape):
-        *inputs, _ = shape.operands(TRIAL_LENGTH, dtype, first)
-        ours, exact = _passes(mix, *inputs, first), _passes(plain, *map(np.float32, inputs), first)
-        for name, got, want in zip(names, *jax.device_get((ours, exact)), strict=False):
-            norms = lambda x: np.linalg.norm(x.reshape(*x.shape[:2], -1), axis=2)
-            errors, sizes = norms(np.float32(got) - want), norms(want)
+
+    def by_token(x: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(x.reshape(*x.shape[:2], -1) if x.ndim > 1 else x, axis=-1)
+
+    for case in shape.cases(TRIAL_LENGTH, dtype):
+        exact = case._replace(inputs={name: np.float32(x) for name, x in case.inputs.items()})
+        names = ["output", *(f"{name} gradient" for name in case.inputs)]
+        results = jax.device_get((case.run(fn), exact.run(plain)))
+        for name, got, want in zip(names, *results, strict=True):
+            errors, sizes = by_token(np.float32(got) - want), by_token(want)
             # Some tokens' gradients are zero, but for rounding.
             if not (error := (errors / np.maximum(sizes, sizes.mean())).max()) <= TOLERANCE:
                 return f"in a trial, its {name} was {error:.0%} off that of the plain form"
     return None
 
 
-def _seconds(mix: Callable, shape: Any, length: int, dtype: np.dtype) -> float:
+def _seconds(fn: Callable, shape: Any, length: int, dtype: np.dtype) -> float:
     """Infinite if it fails at this size, as for lack of memory."""
-    times = []
+    case, times = shape.cases(length, dtype)[0], []
     try:
-        operands = jax.device_put(shape.operands(length, dtype, _firsts(length, shape)[0]))
+        case = case._replace(inputs={name: jax.device_put(x) for name, x in case.inputs.items()})
         for _ in range(1 + ROUNDS):
             began = time.perf_counter()
-            jax.block_until_ready(_passes(mix, *operands))
+            jax.block_until_ready(case.run(fn))
             times.append(time.perf_counter() - began)
     except (jax.errors.JaxRuntimeError, ValueError):
         return np.inf
     return min(times)
 
 
-def _firsts(length: int, shape: Any) -> list[np.ndarray]:
-    """Batches of two rows. Attention also gets a window, and rows of one example alone."""
+def _firsts(length: int) -> tuple[np.ndarray, ...]:
+    """Of a row that is packed, one with a window, and one with a single example."""
     index, span = np.arange(length, dtype=np.int32), max(length // 3, 1)
-    packed, whole = index - index % span, 0 * index
-    if isinstance(shape, DeltaNet):
-        return [np.stack([packed, whole])]
-    return [np.stack([packed, np.maximum(index - span, 0)]), np.stack([whole, whole])]
+    return index - index % span, np.maximum(index - span, 0), 0 * index
 
 
-def _noise(seed: int, length: int, heads: int, features: int, dtype: np.dtype) -> np.ndarray:
-    shape = 2, length, heads, features
-    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+def _noise(seed: int, length: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return (
+        np.random.default_rng(seed).standard_normal((2, length, *shape), np.float32).astype(dtype)
+    )
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _passes(mix: Callable[..., jax.Array], *operands: jax.Array) -> tuple[jax.Array, ...]:
-    """The output, and the gradients of all the operands but the last."""
-    *inputs, first = operands
-    out, backward = jax.vjp(lambda *x: mix(*x, first), *inputs)
-    d_out = jax.random.rademacher(jax.random.key(0), out.shape).astype(out.dtype)
-    return out, *backward(d_out)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _passes(
+    fn: Callable[..., jax.Array], constants: tuple[Any, ...], inputs: list[jax.Array], first: Any
+) -> tuple[jax.Array, ...]:
+    """The output, and the inputs' gradients for a cotangent that is the same in any dtype."""
+    others = constants if first is None else (first, *constants)
+    out, backward = jax.vjp(lambda *x: fn(*x, *others), *inputs)
+    scattered = jax.lax.iota(jnp.uint32, out.size) * np.uint32(0x9E3779B1)
+    return out, *backward(((scattered >> 24) / 128 - 1).reshape(out.shape).astype(out.dtype))
