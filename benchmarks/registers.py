@@ -37,7 +37,9 @@ def kernels(widths: list[int]) -> Iterator[tuple[int, ptx.Kernel]]:
         for kernel in launched(flash.attend, array(32, width), key, key, first):
             yield width, kernel
     for kernel in launched(
-        lambda *x: rms.normalize(*x, 1e-6), array(4096), jax.ShapeDtypeStruct((4096,), jnp.float32)
+        lambda x, scale: rms.normalize(x, scale, 1e-6),
+        array(4096),
+        jax.ShapeDtypeStruct((4096,), jnp.float32),
     ):
         yield 4096, kernel
     if 128 in widths:
@@ -52,7 +54,7 @@ def assemble(kernel: ptx.Kernel, architecture: str) -> tuple[int, int]:
     """The registers of a thread, and the bytes that it spills."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(kernel.ptx)
-        command = [find_toolkit() / "bin/ptxas", "-v", f"-arch={architecture}", "kernel.ptx"]
+        command = [f"{find_toolkit()}/bin/ptxas", "-v", f"-arch={architecture}", "kernel.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     registers, spills = (
         re.findall(rf"(\d+) {x}", log)[0] for x in ("registers", "bytes spill stores")

@@ -9,7 +9,6 @@ import argparse
 import re
 from collections import Counter
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,6 @@ from benchmarks.shapes import PERIODS, SHAPES
 from jaxoffload import llm
 from jaxoffload._compat.xla_gpu import jit_for
 from jaxoffload.llm.network.decoder import Implementations
-from jaxoffload.llm.network.trials import Contest
 
 WAIT_SECONDS = 15e-6  # The card idles while the host learns a loop's condition and launches again.
 COUNTS = ("kernels", "products", "stream_waits", "seconds_products", "seconds_kernels")
@@ -52,8 +50,7 @@ def measure(document: dict[str, Any], attention: str, batch: dict[str, np.ndarra
     others = "fused" if attention == "fused" else "plain"
     model = llm.describe(document).with_implementations(Implementations(attention, others, others))
     shapes = model.shapes(jnp.bfloat16)
-    with mock.patch.object(Contest, "obstacle", return_value=None):  # A trial would take hours.
-        step = jit_for("gpu")(jax.value_and_grad(model.loss)).lower(shapes, batch).compile()
+    step = jit_for("gpu")(jax.value_and_grad(model.loss)).lower(shapes, batch).compile()
     with simulator.setting("skips", True):
         params = jax.block_until_ready(jax.tree.map(jnp.zeros_like, shapes))
         simulator.take_profile()

@@ -23,6 +23,7 @@ LOOP_ROUTES = ("optax", "recipe", "dropin")
 TRAINER_ROUTES = ("synchronous", "delayed", "streamed", "direct", "hidden", "packed")
 PARTS = (
     "llama",  # It gives the figures that matter most, so it must not wait for the rest.
+    "kernels",
     "parity",
     *(f"planned {route}" for route in TRAINER_ROUTES),
     "capped optax",

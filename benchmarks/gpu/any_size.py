@@ -24,6 +24,7 @@ from jaxoffload.engine import memory
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.fit import compiler, gpus, machine
 from jaxoffload.llm.network import tiles as tiling
+from jaxoffload.llm.network.decoder import Implementations
 from jaxoffload.state.stores import Tier, total_bytes
 
 Findings = dict[str, Any]
@@ -54,7 +55,7 @@ class Case(NamedTuple):
         document |= {"hidden_size": self.width, "intermediate_size": 7 * self.width // 2}
         document |= {"num_attention_heads": heads, "num_key_value_heads": heads // 4}
         document |= {"vocab_size": VOCABULARY, "max_position_embeddings": self.length}
-        return llm.describe(document, attention="blockwise")  # The one that `plan` compiles.
+        return llm.describe(document).with_implementations(Implementations())  # As `plan` has them.
 
     def batch(self, seed: int) -> dict[str, np.ndarray]:
         """No token comes twice unless it must: a GPU adds up a token's gradients in any order."""
@@ -210,8 +211,8 @@ def _planned(case: Case) -> Findings:
 
 def nearest_gpu() -> str:
     """What `plan` calls this one, or else an H100."""
-    kind = jax.devices()[0].device_kind.lower().replace(" ", "")
-    return max((name for name in gpus.GPUS if name in kind), key=len, default="h100")
+    gpu = gpus.identify(jax.devices()[0].device_kind)
+    return gpu.name if gpu else "h100"
 
 
 def _plan(case: Case, gpu: str) -> Findings:

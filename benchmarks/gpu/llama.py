@@ -27,6 +27,7 @@ from jaxoffload._types import PyTree
 from jaxoffload.finetune.data.packing import Batch
 from jaxoffload.finetune.run import training
 from jaxoffload.finetune.settings import parse
+from jaxoffload.finetune.sizing import here
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.fit import gpus, machine
 from jaxoffload.fit.gpus import FRACTION_SETTING
@@ -144,7 +145,8 @@ def planned(document: Findings, flags: Sequence[str]) -> Findings:
     if child.returncode:
         return {"skipped": f"the comparison with plan, which said: {child.stderr[-500:]}"}
     plan = json.loads(child.stdout)
-    return {f"planned_{key}": plan[key] for key in ("device_bytes", "host_bytes", "baseline_bytes")}
+    keys = "device_bytes", "host_bytes", "baseline_bytes"
+    return {f"planned_{key}": plan[key] for key in keys}
 
 
 def train(job: Job, choice: Choice, deadline: float) -> Findings:
@@ -172,12 +174,14 @@ def train(job: Job, choice: Choice, deadline: float) -> Findings:
                 break
 
     seconds, memory = np.diff(ends).tolist(), device.memory_stats() or {}
+    here_card = choice.machine._replace(name=device.device_kind)
     step_seconds = statistics.median(seconds[1:] or seconds)
     findings |= {
         "start_up_seconds": ends[0] - began,
         "first_step_seconds": seconds[0],  # With its compilation.
         "step_seconds": step_seconds,
         "tokens_per_second": record["tokens"] / step_seconds,
+        "modelled_tokens_per_second": job.tokens / job.pace(layout, here_card).seconds,
         "losses": losses,
         "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     }
@@ -194,17 +198,20 @@ def run(preset: str, more_flags: Sequence[str] = (), attention: str | None = Non
     document |= dict(zip(SIZES, sizes, strict=True))
     flags = [*MACHINE.split(), *own_flags.split(), *more_flags]
     settings = parse(["--model", preset, *flags], is_plan=True)
-    model = llm.describe(document, attention=attention)
+    model = llm.describe(document)
     job = Job(model, settings, settings.rows, settings.seq_len or 0)
 
+    job = job.changed({"attention": attention})
+    kernels = here.try_kernels(job, None, {})
+    job = job._replace(model=model.with_implementations(kernels))
     found, choice = machine.before_jax_starts(decide, job)
     if preset == "8b":
         layers = layers_that_fit(model, choice.host.total, machine.host_bytes())
         if not found.gpu_memory or layers < 1:
             return {"skipped": "it needs a GPU, and the host memory for at least one layer"}
         document["num_hidden_layers"] = layers
-        job = job._replace(model=llm.describe(document, attention=attention))
-    flags += layout_flags(choice.layout)
+        job = job._replace(model=llm.describe(document).with_implementations(kernels))
+    flags += [*layout_flags(choice.layout), "--attention", kernels.attention]
     # The compiler goes first, since training leaves it no memory.
     findings: Findings = {"layers": job.model.config.layers} | planned(document, flags)
     cap(found, choice)
@@ -224,7 +231,7 @@ if __name__ == "__main__":
     epilog = "Other flags are those of `python -m jaxoffload plan`, such as --steps or --transfer."
     parser = argparse.ArgumentParser("python -m benchmarks.gpu.llama", None, __doc__, epilog)
     parser.add_argument("--preset", choices=PRESETS, default="8b")
-    parser.add_argument("--attention", choices=["cudnn", "blockwise"])
+    parser.add_argument("--attention", choices=["fused", "cudnn", "blockwise"])
     args, rest = parser.parse_known_args()
     result = run(args.preset, rest, args.attention)
     print(json.dumps(result, indent=2))

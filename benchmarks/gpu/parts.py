@@ -17,6 +17,7 @@ import optax
 import jaxoffload
 from benchmarks import timing
 from benchmarks.gpu import any_size
+from benchmarks.gpu.kernels import compare as compare_kernels
 from benchmarks.gpu.link import transfers
 from benchmarks.gpu.llama import run as train_llama
 from benchmarks.gpu.workload import CLIP_NORM, TRAINER_OPTIONS, Workload, require_route
@@ -167,6 +168,10 @@ def disk(workload: Workload) -> Findings:
     return any_size.disk(workload.preset == "tiny")
 
 
+def kernels(workload: Workload) -> Findings:
+    return compare_kernels(workload.preset == "tiny")
+
+
 def llama(workload: Workload) -> Findings:
     return train_llama("tiny" if workload.preset == "tiny" else "8b")
 
@@ -192,7 +197,7 @@ def _measure(workload: Workload, step: Callable[[], jax.Array]) -> Findings:
 
 
 PARTS: list[Any] = [machine, parity, planned, capped, transfers, gradient_alone, training, llama]
-PARTS += [activations, tiles, disk]
+PARTS += [kernels, activations, tiles, disk]
 
 if __name__ == "__main__":
     output, preset, batch_size, name, *arguments = sys.argv[1:]

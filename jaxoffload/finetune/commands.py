@@ -24,6 +24,8 @@ from jaxoffload.finetune.run.output import SETTINGS, Output, require_writable
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import drives, estimate, forecast, here
 from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.finetune.sizing.pace import Pace
+from jaxoffload.fit import gpus
 from jaxoffload.fit.search import Choice
 from jaxoffload.llm import embeddings
 from jaxoffload.llm.guards import require_packages
@@ -116,24 +118,29 @@ def _train(prepared: Prepared, source: Source, output: Output) -> int | None:
     """Returns the signal that stopped it early, if one did."""
     job, split = prepared.job, prepared.split
     output.require_whole_checkpoint()
-    choice = _choose(job, prepared, source, output)
-    model, params = loading.load_weights(source, job.settings.attention)
+    stored = output.run.get("kernels", {}) if output.saved() else {}
+    kernels = here.try_kernels(job, output.layout, stored)
+    output.write_run(kernels=kernels._asdict())
+    job = job._replace(model=job.model.with_implementations(kernels))
+    choice, pace = _choose(job, prepared, source, output)
+    model, params = loading.load_weights(source)
     if model.config != job.model.config:  # Only its weights show that a head is untied.
-        job = job._replace(model=model)
-        choice = _choose(job, prepared, source, output)
+        job = job._replace(model=model.with_implementations(kernels))
+        choice, pace = _choose(job, prepared, source, output)
     os.environ.update(choice.environment)
     exporting.write_description(output.description, model, prepared.tokenizer)
     if not output.saved():
         params = _start_blank_rows(params, prepared.inputs)
-    say(f"  {model.attention_for(job.length, choice.layout.dtype)} attention")
+    say(f"  {here.describe_kernels(kernels)}")
     _warn_if_short(prepared)
 
+    gpu = gpus.identify(choice.machine.name)
     try:
         with training.start(job, choice, params, split.steps) as trainer:
             loop = training.Loop(trainer, job, choice.layout, split, output)
             if loop.step:
                 say(f"Resuming after step {loop.step:,}.")
-            signal = loop.run()
+            signal = loop.run(display.Expected(pace, gpu.peak_tflops) if gpu else None)
     except training.DivergedError as error:
         raise InputError(f"{error}. {_advice_after_divergence(job.settings, output)}") from None
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -148,7 +155,7 @@ def _train(prepared: Prepared, source: Source, output: Output) -> int | None:
     return signal
 
 
-def _choose(job: Job, prepared: Prepared, source: Source, output: Output) -> Choice:
+def _choose(job: Job, prepared: Prepared, source: Source, output: Output) -> tuple[Choice, Pace]:
     data, saved = prepared.data, output.saved()
     choice = here.decide(job, data.ids.nbytes + data.taught.nbytes, output.layout)
     updates = prepared.split.steps - (saved[-1].step if saved else 0)
@@ -160,7 +167,10 @@ def _choose(job: Job, prepared: Prepared, source: Source, output: Output) -> Cho
         rates = drives.measure(drives.nearest_existing(folder), size)
     for line in drives.describe(job, choice, needs, rates, updates):
         say(f"  {line}")
-    return choice
+    pace = job.pace(choice.layout, choice.machine, drives.busy(choice, rates))
+    if gpus.identify(choice.machine.name):
+        say(f"  {here.describe_pace(job, pace, updates)}")
+    return choice, pace
 
 
 def _warn_if_short(prepared: Prepared) -> None:

@@ -93,7 +93,9 @@ def prepare(settings: Settings, origin: Origin = Origin()) -> Prepared:  # noqa:
     files = tokenizer_files(model, encoder.tokenizer, data.stops)
     tokens = np.union1d(data.inputs(), evaluation.inputs()).tolist()
     inputs = {token: encoder.tokenizer.decode([token]) for token in tokens}
-    return Prepared(Job(model, settings, epochs.rows, length), data, split, files, inputs)
+    example = round(np.average(data.lengths, weights=data.lengths))
+    job = Job(model, settings, epochs.rows, length, example)
+    return Prepared(job, data, split, files, inputs)
 
 
 def tokenizer_files(

@@ -71,6 +71,7 @@ class Settings:
     host_memory: int | None = None
 
     gpu: str = "h100"
+    gpu_memory: int | None = None
     devices: int = 1
     json: bool = False
 
@@ -108,6 +109,8 @@ def resolve(given: dict[str, Any], is_plan: bool = False) -> Settings:
     for name in ["model"] if is_plan else ["model", "data"]:
         if name not in values:
             raise ValueError(f"--{name} is required, as a flag or in --config")
+    if "gpu_memory" in values:
+        values.setdefault("gpu", "rtx4090")
     if values.get("objective") == "dpo":
         values.setdefault("learning_rate", DPO_LEARNING_RATE)
     elif "beta" in values:
@@ -183,13 +186,20 @@ def add_flags(parser: argparse.ArgumentParser, is_plan: bool = False) -> dict[st
     add("--stream-params", None, "fetches each layer as it is needed", action=switch)
     add("--offload-activations", None, "keeps them on the host until backward", action=switch)
     add("--transfer", "NAME", "to the GPU: %(choices)s", choices=TRANSFERS[: 2 if is_plan else 3])
-    add("--attention", "NAME", "%(choices)s", choices=("cudnn", "blockwise"))
+    add("--attention", "NAME", "%(choices)s", choices=("fused", "cudnn", "blockwise"))
     found = "unlimited" if is_plan else "what is free"
     add("--host-memory", "SIZE", f"such as 62GiB (default: {found})", _size)
 
     if is_plan:
         group = parser.add_argument_group("plan")
-        add("--gpu", "NAME", "%(choices)s", str.lower, choices=list(gpus.GPUS))
+        add(
+            "--gpu",
+            "NAME",
+            "such as rtx4090; docs/fitting.md lists them",
+            str.lower,
+            choices=list(gpus.GPUS),
+        )
+        add("--gpu-memory", "SIZE", "of a card that is otherwise like --gpu, or an rtx4090", _size)
         add("--devices", "N", "how many of them", count)
         add("--json", None, "prints one JSON object", action="store_true")
     return flags

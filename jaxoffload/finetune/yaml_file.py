@@ -15,7 +15,7 @@ NULL, FLOAT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:float"
 PATHS = ("model", "data", "eval_data", "output", "state_dir")
 VARIABLE = re.compile(r"\$\{?(\w+)", re.ASCII)
 # Not part of a run: they say where it is, or make the command do something else.
-UNSAID = ("output", "preview", "gpu", "devices", "json")
+UNSAID = ("output", "preview", "gpu", "gpu_memory", "devices", "json")
 
 
 def read(path: Path, flags: Mapping[str, argparse.Action]) -> dict[str, Any]:

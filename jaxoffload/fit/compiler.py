@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from jaxoffload._compat import internals, xla_gpu
 from jaxoffload.ffi import calls
-from jaxoffload.fit import gpus
+from jaxoffload.fit.gpus import GPUS, Gpu
 
 PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 
@@ -42,7 +42,7 @@ def missing() -> str | None:
     )
 
 
-def compile_for_gpu(traced: Any, gpu: str = "h100", devices: int = 1) -> Compiled:
+def compile_for_gpu(traced: Any, gpu: Gpu = GPUS["h100"], devices: int = 1) -> Compiled:
     """`traced` is the result of `jax.jit(...).trace(...)`."""
     if problem := missing():
         raise ImportError(problem)
@@ -51,7 +51,7 @@ def compile_for_gpu(traced: Any, gpu: str = "h100", devices: int = 1) -> Compile
         Path(folder, "module").write_bytes(mlir.module_to_bytecode(module))
         command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._child()"]
         child = subprocess.run(
-            [*command, folder, gpu, str(devices)],
+            [*command, folder, gpu.target_config(), str(devices)],
             env={**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
             capture_output=True,
             text=True,
@@ -63,10 +63,9 @@ def compile_for_gpu(traced: Any, gpu: str = "h100", devices: int = 1) -> Compile
         return Compiled(*json.loads(Path(folder, "result").read_text()))
 
 
-def compile_here(module: Any, gpu: str, devices: int) -> Compiled:
+def compile_here(module: Any, config: str, devices: int) -> Compiled:
     from jax.experimental import topologies
 
-    config = gpus.find(gpu).target_config()
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=config, topology=f"1x1x{devices}"
     )
@@ -97,10 +96,10 @@ def _read(stats: Any, hlo: str) -> Compiled:
 
 
 def _child() -> None:
-    folder, gpu, devices = sys.argv[1:]
+    folder, config, devices = sys.argv[1:]
     jax.devices()  # Discovers the plugin.
     calls.register_for_cuda()
     calls.register_transfers(is_cuda=True)
     with mlir.make_ir_context():
         module = mlir.ir.Module.parse(Path(folder, "module").read_bytes())
-        Path(folder, "result").write_text(json.dumps(compile_here(module, gpu, int(devices))))
+        Path(folder, "result").write_text(json.dumps(compile_here(module, config, int(devices))))

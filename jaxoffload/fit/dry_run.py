@@ -40,7 +40,7 @@ def compile_step(loss_fn: LossFn, blueprint: Blueprint, args: Any, gpu: Gpu | No
     program = Program(loss_fn, model, blueprint.options, blueprint.new_route())
     traced = _trace(program, args)
     if gpu:
-        compiled = compiler.compile_for_gpu(traced, gpu.name, devices)
+        compiled = compiler.compile_for_gpu(traced, gpu, devices)
     else:
         with program.scope():
             compiled = compiler.compile_attached(traced)

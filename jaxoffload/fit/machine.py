@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import importlib.util
-import logging
 import multiprocessing
 import os
 import signal
@@ -97,13 +96,12 @@ def before_jax_starts(function: Callable[..., Result], *args: object) -> Result:
     looking = dict.fromkeys([*FRACTION_SETTINGS, "XLA_PYTHON_CLIENT_ALLOCATOR"])
     looking |= {FRACTION_SETTING: "1.0", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     spawn = multiprocessing.get_context("spawn")
-    with environment(looking), ProcessPoolExecutor(1, spawn, _start_child) as child:
+    with environment(looking), ProcessPoolExecutor(1, spawn, _end_with_parent) as child:
         return child.submit(function, *args).result()
 
 
-def _start_child() -> None:
-    """It ends with its parent: an orphan would compile on, and keep its hold on the GPU."""
-    logging.getLogger("jaxoffload").setLevel(logging.ERROR)  # The parent will warn of the same.
+def _end_with_parent() -> None:
+    """A compilation cannot be interrupted, and an orphan would keep its hold on the GPU."""
 
     def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]

@@ -37,7 +37,7 @@ def plan(
     prints what it needs. Only shapes are used, so all arrays may be `jax.ShapeDtypeStruct`s.
 
     Args:
-        gpu: "h100", "h200", "a100", "a100-40gb", "a10", "l4", "rtx3090", "rtx4090" or "rtx5090".
+        gpu: A name such as "h100", "a100" or "rtx4090". docs/fitting.md lists them all.
         devices: How many GPUs, all along the axis "data". For other layouts pass `mesh`, which here
             may also be a shape, such as `{"data": 2, "model": 8}`, or an `AbstractMesh`.
         host_memory: Bytes, or text such as "64GiB", on all hosts together. With it, `fits` covers

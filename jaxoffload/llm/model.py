@@ -40,7 +40,7 @@ class Model:
         stored_dtype: That of the weights in the model's files, and by default of an export.
         storage: What else an export must know of those files.
         attention: "fused", "cudnn", "blockwise", or None for the quickest that is right.
-        delta_net, norm: Likewise "fused", "plain" or None.
+        implementations: Of all the parts that have several, once they are settled.
     """
 
     config: Config
@@ -48,8 +48,7 @@ class Model:
     stored_dtype: np.dtype = field(compare=False)
     storage: Storage = field(compare=False, repr=False)
     attention: str | None = None
-    delta_net: str | None = None
-    norm: str | None = None
+    implementations: Implementations | None = None
 
     def __post_init__(self) -> None:
         if self.attention not in (None, *attention.IMPLEMENTATIONS):
@@ -58,7 +57,7 @@ class Model:
 
     def with_attention(self, attention: str | None) -> Self:
         """The same model with another `attention`. `jaxoffload.plan` cannot compile "cudnn"."""
-        return dataclasses.replace(self, attention=attention)
+        return dataclasses.replace(self, attention=attention, implementations=None)
 
     def attention_for(self, length: int, dtype: DTypeLike = jnp.bfloat16) -> str:
         """Which implementation runs here, on rows of this length with such weights.
@@ -66,26 +65,13 @@ class Model:
         Raises:
             InputError: With the reason, if one was asked for and cannot be used.
         """
+        if self.implementations:
+            return self.implementations.attention
         return trials.contests(self.config)[0].choose(self.attention, length, np.dtype(dtype))
 
-    def implementations_for(self, length: int, dtype: DTypeLike = jnp.bfloat16) -> Implementations:
-        """As `attention_for`, for all the parts that have several."""
-        names = (
-            x.choose(getattr(self, x.title), length, np.dtype(dtype))
-            for x in trials.contests(self.config)
-        )
-        return Implementations(*names)
-
-    def implementations_without_trial(self, dtype: DTypeLike = jnp.bfloat16) -> Implementations:
-        """For a GPU that is absent: our kernels where they apply, unless others were asked for."""
-        names = (
-            x.choose_without_trial(getattr(self, x.title), np.dtype(dtype))
-            for x in trials.contests(self.config)
-        )
-        return Implementations(*names)
-
     def with_implementations(self, implementations: Implementations) -> Self:
-        return dataclasses.replace(self, **implementations._asdict())
+        """The same model, which takes these with no further trial."""
+        return dataclasses.replace(self, implementations=implementations)
 
     def logits(self, params: PyTree, tokens: ArrayLike) -> jax.Array:
         """Next-token logits of shape [rows, length, vocabulary], in the dtype of the weights.
@@ -185,12 +171,13 @@ def _decode(
     places = places or (jnp.broadcast_to(jnp.arange(length), tokens.shape), jnp.zeros_like(tokens))
     dtype = jnp.result_type(*jax.tree.leaves(params))
     params = jax.tree.map(lambda x: x.astype(dtype), params)
-    if (
-        "fused" in (model.attention, model.delta_net, model.norm) and jax.default_backend() != "gpu"
-    ):  # As for `plan`.
-        decoder = Decoder(config, model.implementations_without_trial(dtype))
+    if model.implementations:
+        implementations = model.implementations
+    elif model.attention == "fused" and jax.default_backend() != "gpu":  # As for `plan`.
+        implementations = trials.assume(config, dtype, model.attention)
     else:
-        decoder = Decoder(config, model.implementations_for(length, dtype))
+        implementations = trials.choose(config, length, dtype, {"attention": model.attention})
+    decoder = Decoder(config, implementations)
     hidden, head = decoder.apply({"params": params}, tokens, *places)
     return hidden, jnp.asarray(head)
 

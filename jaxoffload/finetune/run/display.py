@@ -5,18 +5,41 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 from jaxoffload.finetune import console
 from jaxoffload.finetune.harm import is_far_worse
 from jaxoffload.finetune.run.output import PLOT, Output, Record
+from jaxoffload.finetune.sizing.pace import Pace
 
 RESULTS = ("loss", "val_loss", "margin", "val_margin", "accuracy", "val_accuracy")
 
 
+STEADY_UPDATE = 3  # Of a start. By then all is compiled and under way.
+
+
+class Expected(NamedTuple):
+    """Of a card that has a name here."""
+
+    pace: Pace
+    peak_tflops: float
+
+    def beside(self, record: Record) -> str:
+        seconds = record["tokens"] / record["tokens_per_second"]
+        share = self.pace.flops / seconds / (self.peak_tflops * 1e12)
+        return (
+            f"Speed: {record['tokens_per_second']:,.0f} tokens/s measured, and "
+            f"{record['tokens'] / self.pace.seconds:,.0f} modelled. That is {share:.0%} of the "
+            "card's peak, with what is recomputed."
+        )
+
+
 @contextlib.contextmanager
-def following(done: int, steps: int) -> Iterator[Callable[[Record], None]]:
+def following(
+    done: int, steps: int, expected: Expected | None
+) -> Iterator[Callable[[Record], None]]:
     """Yields what shows an update. A terminal gets a bar, and a line only for a validation."""
     began = time.monotonic()
     with console.bar(
@@ -32,6 +55,8 @@ def following(done: int, steps: int) -> Iterator[Callable[[Record], None]]:
                     (time.monotonic() - began) / (step - done) * (steps - step)
                 )
                 tqdm.write(f"Step {step:,} of {steps:,}: {_results(record)}, {speed}, {left} left")
+            if expected and step - done == STEADY_UPDATE:
+                tqdm.write(expected.beside(record))
 
         yield show
 

@@ -87,7 +87,7 @@ class Loop:
         else:
             self._health = released.replay_health(output.records, *self._watch)
 
-    def run(self) -> int | None:
+    def run(self, expected: display.Expected | None = None) -> int | None:
         """Ends with a checkpoint. Returns the signal that cut it short, if one did.
 
         Raises:
@@ -100,7 +100,7 @@ class Loop:
             if self.step:
                 self._catch_up(tracking)
             with _noting_signals(self._signals):
-                self._train(before, tracking)
+                self._train(before, tracking, expected)
                 self._save()
                 # After a signal there is no time for a compilation.
                 can_judge = self._has_evaluated or not self._signals
@@ -120,11 +120,13 @@ class Loop:
             self._output.amend(self._validate("val_"))
             tracking.report(self._output.records[-1])
 
-    def _train(self, before: Record, tracking: trackers.Tracking) -> None:
+    def _train(
+        self, before: Record, tracking: trackers.Tracking, expected: display.Expected | None
+    ) -> None:
         """Up to the last step or a signal. `before` goes into the first record."""
         steps, minutes = self._split.steps, drives.save_minutes(self._job, self._layout)
         saved = time.monotonic()
-        with display.following(self.step, steps) as show:
+        with display.following(self.step, steps, expected) as show:
             while self.step < steps and not self._signals:
                 self._record(self._step() | (before if self.step == 1 else {}))
                 tracking.report(self._output.records[-1])

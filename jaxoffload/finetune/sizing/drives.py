@@ -16,6 +16,7 @@ from jaxoffload._host import format_bytes
 from jaxoffload.engine.memory import RATED_TERABYTES
 from jaxoffload.finetune.sizing import estimate
 from jaxoffload.finetune.sizing.job import Job, export_dtype
+from jaxoffload.finetune.sizing.pace import DiskTime
 from jaxoffload.fit.jobs import Layout
 from jaxoffload.fit.search import Choice
 from jaxoffload.llm.hub.source import INDEX, Source, read_json
@@ -46,6 +47,9 @@ class Rates(NamedTuple):
 
     read: float
     written: float
+
+
+USUAL_RATES = Rates(6e9, 6e9)  # Of a good NVMe drive, where none has been measured.
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -178,23 +182,30 @@ def measure(folder: Path, size: int) -> Rates:
         return Rates(rate(file.read, size)[0], written)
 
 
+def busy(choice: Choice, rates: Rates | None) -> DiskTime:
+    """The update reads and writes each byte once. The rest is the traffic of the passes."""
+    own, rates = choice.host.footprint, rates or USUAL_RATES
+    seconds = own.read / rates.read + own.written / rates.written
+    updating = min(own.disk / rates.read + own.disk / rates.written, seconds)
+    return DiskTime(updating, seconds - updating)
+
+
 def describe(
     job: Job, choice: Choice, needs: Sequence[Need], rates: Rates | None, updates: int
 ) -> list[str]:
     """Lines on the space, on each update, and on what so many updates write if that is much."""
     own, minutes = choice.host.footprint, save_minutes(job, choice.layout)
     lines = [f"{format_bytes(peak(needs))} of disk at once: {_describe_needs(needs)}"]
-    seconds = job.update_seconds(choice.layout, choice.machine.devices)
+    seconds = job.pace(choice.layout, choice.machine, busy(choice, rates)).seconds
     if own.disk:
         lines.append(
             f"Each update reads {format_bytes(own.read)} from --state-dir and writes "
             f"{format_bytes(own.written)}."
         )
         if rates:
-            busy = own.read / rates.read + own.written / rates.written
-            seconds = max(seconds, busy)
             lines.append(
-                f"That takes {busy:,.1f} s at this disk's measured {rates.read / 1e9:.2f} GB/s of "
+                f"That takes {sum(busy(choice, rates)):,.1f} s at this disk's measured "
+                f"{rates.read / 1e9:.2f} GB/s of "
                 f"reading and {rates.written / 1e9:.2f} GB/s of writing."
             )
     elif job.settings.state_dir:

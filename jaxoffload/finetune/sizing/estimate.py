@@ -1,4 +1,4 @@
-"""A step's memory and time by formula, to decide which layouts the compiler is asked about."""
+"""A step's memory by formula, to decide which layouts the compiler is asked about."""
 
 import functools
 import math
@@ -13,14 +13,6 @@ from jaxoffload.llm.model import Model
 from jaxoffload.llm.network import attention, blockwise, cross_entropy, tiles
 
 WORKSPACE_BYTES = 256 << 20  # Of cuBLAS and cuDNN.
-
-# From the run on an H200 in docs/measurements.md. Only their ratios count, to order layouts.
-FLOPS = 400e12  # Of forward and backward, without what is recomputed.
-LINK_BYTES_PER_SECOND = 50e9
-UPDATE_SECONDS = 0.23e-9  # For each parameter.
-STREAMING_SLOWDOWN = 1.085
-# Inferred: adding a gradient to a sum moves a third of an update's bytes, and a launch is not free.
-ADDING_SECONDS, LAUNCH_SECONDS = UPDATE_SECONDS / 3, 1e-3
 
 
 @functools.lru_cache(256)
@@ -51,7 +43,8 @@ def device_use(model: Model, rows: int, length: int, layout: Layout) -> Estimate
 
     in_layers = weights - table * is_streamed + period
     in_layers += table * (config.tied or may_be_pinned)  # The head's gradient.
-    in_layers += _layer_bytes(config, rows, length, size, sums)
+    is_fused = bool(model.implementations and model.implementations.attention == "fused")
+    in_layers += _layer_bytes(config, rows, length, size, sums, is_fused)
 
     peak = max(at_ends, in_layers) + 3 * tokens * size * own_embeddings + WORKSPACE_BYTES
     activations, kept = peak - weights - logits, kept_bytes(model, rows, length, dtype)
@@ -65,7 +58,9 @@ def kept_bytes(model: Model, rows: int, length: int, dtype: str) -> int:
     return rows * length * model.config.layers * model.config.width * np.dtype(dtype).itemsize
 
 
-def _layer_bytes(config: Config, rows: int, length: int, size: int, sums: int) -> int:
+def _layer_bytes(
+    config: Config, rows: int, length: int, size: int, sums: int, is_fused: bool
+) -> int:
     """The temporaries of one layer's backward, with `sums` bytes for each loop over tiles."""
     most, hidden = tiles.most_tokens(config.width), rows * length * size * config.width
     tile_rows = tiles.best_size(rows, max(most // length, 1))
@@ -81,36 +76,13 @@ def _layer_bytes(config: Config, rows: int, length: int, size: int, sums: int) -
         total += sums + tokens * size * (6 * mixed + (1 if tile_rows else 4) * config.width)
         tokens = most
     total += tokens * size * (4 * mlp_width + 6 * config.width + 6 * mixed)
+    if is_fused:
+        return total
 
     scores = config.heads * min(length, blockwise.BLOCK) ** 2 * 12
     # cuDNN reads a mask in place of the scores.
     mask = rows * length**2 * size * (length <= attention.CUDNN_MAX_LENGTH)
     return total + max(scores, mask)
-
-
-def update_seconds(model: Model, rows: int, length: int, layout: Layout, devices: int) -> float:
-    """The time from one update to the next, with `rows` of a micro-batch on each GPU."""
-    size, is_direct = parameters(model), layout.transfer == "direct"
-    compute = 6 * size * rows * length / FLOPS
-    link = size * np.dtype(layout.dtype).itemsize // devices / LINK_BYTES_PER_SECOND
-    update = size * UPDATE_SECONDS
-    adding = size * ADDING_SECONDS if layout.accumulate > 1 else 0
-    # Backward recomputes each layer, so it takes three quarters. Transfers run beside the compute.
-    if layout.stream_params:
-        compute *= STREAMING_SLOWDOWN
-        forward = max(compute / 4, link)
-        if is_direct:
-            update = max(update - forward, 0)  # The next forward follows it layer by layer.
-    else:
-        forward = compute / 4
-        update += link
-    backward = max(compute * 3 / 4, link)
-    backward = max(backward, adding) if is_direct else backward + adding
-    seconds = layout.accumulate * (forward + backward + LAUNCH_SECONDS) + update
-    if layout.offload_activations:  # No GPU has shown how much of the round trip is hidden.
-        both_ways = 2 * layout.accumulate * kept_bytes(model, rows, length, layout.dtype)
-        seconds += both_ways / LINK_BYTES_PER_SECOND
-    return seconds
 
 
 @functools.lru_cache(16)

@@ -4,17 +4,20 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxoffload.engine import memory
 from jaxoffload.finetune.sizing import drives, here
 from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.finetune.sizing.pace import Pace
 from jaxoffload.fit import advice, gpus
 from jaxoffload.fit.jobs import Estimate
 from jaxoffload.fit.machine import Machine
 from jaxoffload.fit.report import Plan, summarize
 from jaxoffload.fit.search import Choice, Search
+from jaxoffload.llm.network import trials
 
-ATTENTION = "blockwise"  # cuDNN's cannot be compiled without the library and a GPU.
-UPDATES = 1000  # What the run's writes are counted for, if neither --steps nor --data says.
+UPDATES = 1000  # The length of the run, if neither --steps nor --data says.
 
 
 class Forecast(NamedTuple):
@@ -26,6 +29,11 @@ class Forecast(NamedTuple):
     advice: str | None
     updates: int
     rates: drives.Rates | None
+
+    @property
+    def pace(self) -> Pace:
+        disk = drives.busy(self.choice, self.rates)
+        return self.job.pace(self.choice.layout, self.choice.machine, disk)
 
     def device_use(self) -> Estimate:
         """Weights and logits as counted. The activations are the rest of what was compiled."""
@@ -61,7 +69,11 @@ class Forecast(NamedTuple):
             "devices": plan.devices,
             "seq_len": self.job.length,
             **self.choice.layout._asdict(),
-            "attention": ATTENTION,
+            "attention": self.job.model.attention_for(self.job.length),
+            "tokens_per_second": self.job.tokens / self.pace.seconds,
+            "update_seconds": self.pace.seconds,
+            "run_seconds": self.updates * self.pace.seconds,
+            "limit": self.pace.limit,
             "environment": self.choice.environment,
             "advice": self.advice,
         }
@@ -75,6 +87,8 @@ class Forecast(NamedTuple):
         ]
         needs = drives.needs(self.job, self.choice, updates=self.updates)
         wear = memory.wear_notice(self.choice.host.footprint)  # `drives.describe` says more.
+        assert self.job.model.implementations
+        kernels = here.describe_kernels(self.job.model.implementations)
         notes = [f"Choice: {self.choice.layout}, of {self.job.length:,} tokens each."]
         if (sides := self.job.objective.sides) > 1:
             notes.append(f"Each row has {sides} sides of that length.")
@@ -82,10 +96,10 @@ class Forecast(NamedTuple):
             *here.loss_of_precision(self.choice.layout),
             *drives.describe(self.job, self.choice, needs, self.rates, self.updates),
             *(f"finetune sets {name}={x}." for name, x in self.choice.environment.items()),
-            f"With no cuDNN, this plans {ATTENTION} attention. A run takes cuDNN's where it works.",
+            f"This plans {kernels}. A run takes the quickest that pass a trial on its card.",
             *(f"Note that {notice}" for notice in plan.notices if notice != wear),
         ]
-        first = [self.advice] if self.advice else []
+        first = [self.advice or here.describe_pace(self.job, self.pace, self.updates)]
         if plan.host_memory is None:
             first.append("Pass --host-memory to cover the host too.")
         return plan.text(first, parts, notes)
@@ -93,7 +107,12 @@ class Forecast(NamedTuple):
 
 def forecast(job: Job, updates: int | None = None) -> Forecast:
     settings, gpu = job.settings, gpus.find(job.settings.gpu)
-    job = job._replace(model=job.model.with_attention(ATTENTION))
+    if settings.gpu_memory:
+        gpu = gpu.with_memory(settings.gpu_memory)
+    # cuDNN's attention cannot be compiled without the library and a GPU.
+    attention = None if settings.attention == "cudnn" else settings.attention
+    assumed = trials.assume(job.model.config, np.dtype(settings.dtype or "bfloat16"), attention)
+    job = job._replace(model=job.model.with_implementations(assumed))
     machine = Machine(gpu.name, settings.devices, gpu.memory, settings.host_memory)
     search = Search(machine, compiles=True, gpu=gpu)
     layout = search.choose(job).layout

@@ -1,16 +1,53 @@
 """Fits a job to the machine that it is about to run on, and says what was chosen."""
 
+import datetime
 import math
 import sys
+from collections.abc import Mapping
+
+import numpy as np
 
 from jaxoffload._errors import InputError
 from jaxoffload._host import format_bytes, how_to_free
 from jaxoffload.engine import pool
 from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.finetune.sizing.pace import Pace
 from jaxoffload.fit import advice, machine
 from jaxoffload.fit.gpus import FRACTION_SETTING
 from jaxoffload.fit.jobs import STATE_DTYPES, Layout
 from jaxoffload.fit.search import SPARE_SHARE, Choice, Search, spare_bytes
+from jaxoffload.llm.network import trials
+from jaxoffload.llm.network.decoder import Implementations
+
+
+def try_kernels(job: Job, earlier: Layout | None, stored: Mapping[str, str]) -> Implementations:
+    """On this machine's GPU. A resumed run keeps the `stored` ones, as long as they work."""
+    dtype = np.dtype(job.with_precision_of(earlier).settings.dtype or "bfloat16")
+    try:
+        return machine.before_jax_starts(_try_kernels, job, dtype, stored)
+    except RuntimeError as error:  # A kernel has taken the child process down.
+        if job.settings.attention not in (None, "blockwise"):
+            raise InputError(
+                f"--attention {job.settings.attention} cannot be used: {error}"
+            ) from None
+        print(f"Warning: all is plain JAX, as trying the kernels failed: {error}", file=sys.stderr)
+        return Implementations()
+
+
+def _try_kernels(job: Job, dtype: np.dtype, stored: Mapping[str, str]) -> Implementations:
+    wanted: dict[str, str | None] = {}
+    for contest in trials.contests(job.model.config):
+        if (name := stored.get(contest.title)) not in contest.implementations:
+            continue
+        assert name
+        if obstacle := contest.obstacle(name, job.length, dtype):
+            text = f"The run's {contest.title} was {name}, which cannot be used now: {obstacle}"
+            print(f"{text}. Rounding will differ from here on.", file=sys.stderr)
+        else:
+            wanted[contest.title] = name
+    if job.settings.attention:
+        wanted["attention"] = job.settings.attention
+    return trials.choose(job.model.config, job.length, dtype, wanted)
 
 
 def decide(job: Job, data_bytes: int, earlier: Layout | None) -> Choice:
@@ -116,3 +153,18 @@ def loss_of_precision(layout: Layout) -> list[str]:
         return []
     kind = "Packed int8" if name == "int8" else name
     return [f"{kind} state is lossy. --state-dtype float32 is exact, and larger."]
+
+
+def describe_kernels(implementations: Implementations) -> str:
+    fused = [part for part, name in implementations._asdict().items() if name == "fused"]
+    others = "".join(f", fused {part.replace('_', ' ')}" for part in fused if part != "attention")
+    return f"{implementations.attention} attention{others}"
+
+
+def describe_pace(job: Job, pace: Pace, updates: int) -> str:
+    total = datetime.timedelta(seconds=round(updates * pace.seconds))
+    return (
+        f"Modelled: {job.tokens / pace.seconds:,.0f} tokens a second, "
+        f"{pace.seconds:,.1f} s an update, "
+        f"and {total} for {updates:,} of them. The {pace.limit} is the limit."
+    )

@@ -16,6 +16,8 @@ from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.finetune import objectives, recipe
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import estimate
+from jaxoffload.finetune.sizing.pace import DiskTime, Pace, Work, of_update
+from jaxoffload.fit import gpus
 from jaxoffload.fit.jobs import STATE_DTYPES, Changes, Estimate, Layout, smaller_states
 from jaxoffload.fit.machine import Machine
 from jaxoffload.llm.model import Model
@@ -31,10 +33,16 @@ class Job(NamedTuple):
     settings: Settings
     rows: int  # Of an update.
     length: int
+    example: int | None = None  # The length of a token's example on average, if data is known.
 
     @property
     def objective(self) -> objectives.Objective:
         return objectives.of(self.model, self.settings)
+
+    @property
+    def tokens(self) -> int:
+        """Of an update whose rows are full."""
+        return self.rows * self.length * self.objective.sides
 
     @property
     def has_disk(self) -> bool:
@@ -51,7 +59,7 @@ class Job(NamedTuple):
         """
 
         def rank(x: Layout) -> tuple[bool, int, float]:
-            seconds = self.update_seconds(x, machine.devices) if machine.gpu_memory else 0
+            seconds = self.pace(x, machine).seconds if machine.gpu_memory else 0
             return not x.continues(earlier), STATE_DTYPES.index(x.state_dtype), seconds
 
         return sorted(_allowed(self.with_precision_of(earlier), machine, earlier), key=rank)
@@ -115,10 +123,12 @@ class Job(NamedTuple):
     def checkpoint_bytes(self, layout: Layout) -> int:
         return (4 + 2 * np.dtype(layout.state_dtype).itemsize) * estimate.parameters(self.model)
 
-    def update_seconds(self, layout: Layout, devices: int) -> float:
-        """Modelled, on a fast GPU and without a disk."""
-        rows = self._rows(layout, devices)
-        return estimate.update_seconds(self.model, rows, self.length, layout, devices)
+    def pace(self, layout: Layout, machine: Machine, disk: DiskTime = DiskTime()) -> Pace:  # noqa: B008
+        """Modelled. A card that has no name here is taken for an RTX 4090."""
+        gpu = gpus.identify(machine.name) or gpus.find("rtx4090")
+        example = min(self.example or self.length, self.length)
+        work = Work(self.model, self._rows(layout, machine.devices), self.length, example)
+        return of_update(work, layout, gpu, machine.devices, disk)
 
     def _rows(self, layout: Layout, devices: int) -> int:
         """That the model sees at once, on each device."""

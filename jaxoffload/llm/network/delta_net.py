@@ -107,9 +107,9 @@ def _span(parts: Parts, state: jax.Array, inputs: Arrays) -> tuple[jax.Array, ja
     overlap = lambda x: kept * each(jnp.einsum("bhnik,bhnjk->bhnij", x, key))
 
     lower = jnp.where(np.tri(CHUNK, k=-1, dtype=bool), strength[..., None] * overlap(key), 0)
-    solver = _inverted(parts.inverse, lower) * strength[..., None, :]
-    given = solver.astype(dtype) @ value
-    reader = (-solver * carried[..., None, :]).astype(dtype) @ each(key)
+    solver = (_inverted(parts.inverse, lower) * strength[..., None, :]).astype(dtype)
+    given = solver @ value
+    reader = solver @ (-carried[..., None] * each(key)).astype(dtype)
     writer = (kept[..., -1, :, None] * each(key)).astype(dtype)
     state, states, written = parts.recur(state, given, reader, writer, carried[..., -1])
 
@@ -144,7 +144,7 @@ def _inverted(invert: Callable[[jax.Array], jax.Array], lower: jax.Array) -> jax
 @_inverted.defjvp
 def _inverted_jvp(
     invert: Callable[[jax.Array], jax.Array], lower: Arrays, change: Arrays
-) -> Arrays:
+) -> tuple[jax.Array, jax.Array]:
     result = _inverted(invert, *lower)
     return result, -result @ change[0] @ result
 

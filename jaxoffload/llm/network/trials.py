@@ -18,6 +18,7 @@ from jaxoffload._errors import InputError
 from jaxoffload.llm.config import Config
 from jaxoffload.llm.kernels import flash, recurrence, rms
 from jaxoffload.llm.network import attention, delta_net, norms
+from jaxoffload.llm.network.decoder import Implementations
 
 TRIAL_LENGTH = 383  # Odd, and several blocks of any implementation.
 MOST_TIMED_LENGTH = 8192  # A longer row would only take more memory to tell the same.
@@ -97,6 +98,21 @@ class Norm(NamedTuple):
         return rms.obstacle(self.features, dtype)
 
 
+def choose(
+    config: Config, length: int, dtype: np.dtype, wanted: Mapping[str, str | None]
+) -> Implementations:
+    """For each part, the one that is `wanted` or else the quickest. Raises `InputError`."""
+    return Implementations(
+        *(x.choose(wanted.get(x.title), length, dtype) for x in contests(config))
+    )
+
+
+def assume(config: Config, dtype: np.dtype, attention: str | None) -> Implementations:
+    """For a GPU that is absent: our kernels wherever they apply, unless `attention` is another."""
+    first, *others = contests(config)
+    return Implementations(first.assume(attention, dtype), *(x.assume(None, dtype) for x in others))
+
+
 def contests(config: Config) -> list["Contest"]:
     """One for each field of `Implementations`."""
     layers = [x for x in config.all_layers if x.mixer == "attention"]
@@ -145,8 +161,7 @@ class Contest(NamedTuple):
                 best = name
         return best
 
-    def choose_without_trial(self, wanted: str | None, dtype: np.dtype) -> str:
-        """For a GPU that is absent: our kernel wherever it applies."""
+    def assume(self, wanted: str | None, dtype: np.dtype) -> str:
         obstacle = self.static_obstacle("fused", dtype)
         if obstacle and wanted == "fused":
             raise InputError(f"{self.title}={wanted!r} cannot be used: {obstacle}")

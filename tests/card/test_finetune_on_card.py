@@ -10,11 +10,17 @@ import llm_models
 from chat_models import chat, jsonl
 from command import metrics, run, terminated_after, weights
 from jaxoffload import llm
+from jaxoffload.finetune.settings import Settings
+from jaxoffload.finetune.sizing import here
+from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.fit import machine
+from jaxoffload.llm.network import norms, trials
 from support import assert_same_bits, run_code, run_python
 
 pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 
 HEADLINE = ["--stream-params", "--transfer=direct", "--state-dtype=int8", "--offload-activations"]
+HEADLINE += ["--attention=fused"]  # By the clock, a simulated kernel would lose.
 RECIPE = ["--steps=4", "--batch-size=2", "--seq-len=48", "--learning-rate=0.003", "--held-out=0.2"]
 
 
@@ -67,8 +73,11 @@ def test_a_run_that_is_stopped_resumed_and_exported_is_the_cpus(family, objectiv
     resumed = run("finetune", *flags, *more, output=card)
     assert resumed.status == 0 and "Resuming" in resumed.out and "rounding" not in resumed.out
     assert_alike(card, tmp_path / "cpu")
+    said = [re.findall(r"\w+ attention.*", x.out) for x in (stopped, resumed)]
+    assert said[0] == said[1] and "Modelled: " in stopped.out
     if family == "llama3":
-        assert run("finetune", *flags, output=tmp_path / "whole").status == 0
+        whole = run("finetune", *flags, *more, output=tmp_path / "whole")
+        assert re.search(r"Speed: [\d,]+ tokens/s measured, and [\d,]+ modelled", whole.out)
         assert_same_bits(weights(card), weights(tmp_path / "whole"))
 
 
@@ -85,7 +94,7 @@ def test_a_card_that_a_display_has_nearly_filled_trains_or_is_refused_by_name(tm
     flags = job(tmp_path)
     result = in_a_process(flags, tmp_path / "out", CUDA_SIM_TAKEN_MIB="22800")
     assert re.search(r"\(1\.\d GiB free of 23\.6 GiB\)", result.stdout)
-    assert result.stderr.count("attention is blockwise") <= 1
+    assert result.stderr.count("attention is") <= 1
     refused = in_a_process(flags, tmp_path / "none", check=False, CUDA_SIM_TAKEN_MIB="23600")
     assert refused.returncode == 1 and "and a margin on each GPU, which has" in refused.stderr
 
@@ -109,8 +118,10 @@ def test_a_step_of_real_size_runs_in_its_pool_and_moves_what_was_planned():
         from jaxoffload.finetune.run import training
         from jaxoffload.finetune.sizing import forecast, here
         from jaxoffload.finetune.sizing.job import Job
+        from jaxoffload.llm.network.decoder import Implementations
 
-        model = llm.describe(json.loads(sys.argv[1]), attention="blockwise")
+        model = llm.describe(json.loads(sys.argv[1]))
+        model = model.with_implementations(Implementations("fused", "plain", "fused"))
         job = Job(model, settings.parse(["--model=8b", *sys.argv[2:]], is_plan=True), 8, 4096)
         choice = here.decide(job, 0, None)
         os.environ.update(choice.environment)
@@ -136,3 +147,18 @@ def test_a_step_of_real_size_runs_in_its_pool_and_moves_what_was_planned():
     assert found["bytes_up"] == pytest.approx(found["up"], abs=1 << 16)
     assert found["bytes_down"] == pytest.approx(found["down"], abs=1 << 16)
     assert found["bytes_pageable"] < 1 << 16 and found["up"] > 2**31
+
+
+def test_a_resumed_run_keeps_its_kernels_while_they_work(monkeypatch, capsys):
+    job = Job(llm.describe(llm_models.LLAMA), Settings(""), 2, 16)
+    monkeypatch.setattr(machine, "before_jax_starts", lambda function, *args: function(*args))
+    monkeypatch.setattr(trials.Contest, "seconds", lambda _, name, *__: 1 + (name == "fused"))
+    stored = {"attention": "fused", "norm": "fused"}
+    assert here.try_kernels(job, None, {}) == ("blockwise", "plain", "plain")
+    assert here.try_kernels(job, None, stored) == ("fused", "plain", "fused")
+
+    monkeypatch.setitem(
+        norms.IMPLEMENTATIONS, "fused", lambda x, *rest: 1.1 * norms.plain(x, *rest)
+    )
+    assert here.try_kernels(job, None, stored) == ("fused", "plain", "plain")
+    assert re.search(r"norm was fused, .* its output was 1\d% off", capsys.readouterr().err)

@@ -12,7 +12,7 @@ from support import PACKAGE
 LAYERS = ["_compat", "kernel", "ffi", "transform", "state", "spec", "fusion", "device"]
 LAYERS += ["engine", "checkpoint", "trainer", "fit", "llm", "finetune"]
 LAYERS += ["__init__", "doctor", "__main__"]
-MOST_FILES = 16
+MOST_FILES = 15
 VERSIONS = {"__version__", "__version_info__", "version"}
 
 

@@ -233,7 +233,7 @@ def test_cudnn_agrees_with_blockwise_at_real_size(window):
     sizes = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4}
     model = llm.describe(LLAMA | sizes | {"model_type": "mistral", "sliding_window": window})
     batch = packed([[4095], [1, 700, 3000, 394]])
-    assert model.with_attention("cudnn").attention_for(4095) == model.attention_for(4095)
+    assert model.with_attention("cudnn").attention_for(4095) == "cudnn"
 
     rng = np.random.default_rng(0)
     query, d_out = rng.standard_normal((2, 2, 4095, 16, 128), "f4").astype(jnp.bfloat16)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import jaxoffload
 import llm_models
 import problems
+from command import run
 from compilers import follow_the_estimate
 from jaxoffload import __main__, _host, llm
 from jaxoffload._compat import xla_gpu
@@ -24,6 +25,7 @@ from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import estimate, forecast, here
 from jaxoffload.finetune.sizing.here import decide
 from jaxoffload.finetune.sizing.job import Job
+from jaxoffload.finetune.sizing.pace import DiskTime
 from jaxoffload.fit import advice, compiler, dry_run, gpus, machine
 from jaxoffload.fit.jobs import STATE_DTYPES, Layout
 from jaxoffload.fit.search import Search
@@ -124,6 +126,50 @@ def test_the_pinned_pool_is_limited_only_where_its_default_does_not_do(card):
     assert pool.SETTING not in os.environ
     wide = chooser("h200", 512).choose(job(None, dtype="float32"))
     assert int(wide.environment[pool.SETTING]) > pool.DEFAULT_GIB
+
+
+@pytest.mark.parametrize(
+    "kind, name",
+    [
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "rtx4070tisuper"),
+        ("NVIDIA GeForce RTX 4060 Ti", "rtx4060ti-16gb"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("rtx4080-like", "rtx4080"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA L40S", None),
+        ("cpu", None),
+    ],
+)
+def test_a_card_is_known_by_its_drivers_name(kind, name):
+    assert gpus.identify(kind) == gpus.GPUS.get(name)
+
+
+def test_the_pace_follows_the_card_and_names_its_limit():
+    job, packed = job_8b(), Layout("bfloat16", "int8", "direct", True, 1, 8)
+    pace = lambda job, gpu, *disk: job.pace(packed, chooser(gpu, 62).machine, *disk)
+    ours, older = pace(job, "rtx4090"), pace(job, "rtx3090")
+    assert ours.limit == "card" and 2 < older.seconds / ours.seconds < 165 / 71
+    # As `benchmarks.step_cost` counts them on the simulated card.
+    assert ours.busy["card"] == pytest.approx(32768 / 2250, rel=0.03)
+    assert pace(job._replace(example=700), "rtx4090").busy["card"] == pytest.approx(
+        32768 / 2460, rel=0.03
+    )
+    assert pace(job._replace(length=16), "rtx4090").limit == "host"
+    assert pace(job._replace(length=16), "rtx4060ti-16gb").limit == "link"
+    from_a_disk = pace(job, "rtx4090", DiskTime(updating=30, passes=5))
+    assert from_a_disk.limit == "disk" and 35 < from_a_disk.seconds < 30 + ours.seconds
+
+
+@pytest.mark.compiler
+def test_a_card_without_a_name_is_described_by_its_memory(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(llm_models.LLAMA))
+    roomy, tight = (
+        run("plan", model=tmp_path, gpu_memory=x, steps=7).out for x in ("10GiB", "1GiB")
+    )
+    assert re.match(r"It fits the GPU.\nModelled: [\d,]+ tokens a second, .* for 7 of them", roomy)
+    assert "1 x rtx4090-like (10 GiB)" in roomy and tight.startswith("It does not fit the GPU")
 
 
 def test_every_gpu_gets_as_many_rows():
@@ -319,7 +365,8 @@ def test_the_headline():
     report = forecast.forecast(job_8b(gpu="rtx4090", host_memory=62 * GIB))
     result = json.loads(json.dumps(report.as_json()))
     assert result["fits"] and result["parameters"] == 8_030_261_248 and not result["disk_bytes"]
-    assert result["device_bytes"] <= 18 * GIB and result["attention"] == "blockwise"
+    assert result["device_bytes"] <= 18 * GIB and result["attention"] == "fused"
+    assert 2000 < result["tokens_per_second"] < 2300 and result["limit"] == "card"
     assert 7 * result["parameters"] + pool.BASELINE_BYTES <= result["host_bytes"] <= 60 * GIB
 
     # Each part is held to the buffers in the compiled program.
@@ -329,8 +376,8 @@ def test_the_headline():
     # A layer in each direction, and a table at each end, of which one is live at a time.
     assert result["weight_bytes"] == pytest.approx(sum(fetched) - max(fetched), 1e-4)
     assert "32768,128256" not in hlo and "8,4096,128256" not in hlo
-    [chunk] = set(re.findall(r"bf16\[31,(\d+),4096\]", hlo))  # The head, in whole chunks.
-    assert result["logit_bytes"] == (4 + 2) * 8192 * int(chunk) and f"[8192,{chunk}]" in hlo
+    [chunk] = set(re.findall(r"bf16\[62,(\d+),4096\]", hlo))  # The head, in whole chunks.
+    assert result["logit_bytes"] == (4 + 2) * 32768 * int(chunk) and f"[32768,{chunk}]" in hlo
     [layers] = set(re.findall(r"bf16\[(\d\d),8,4096,4096\]", hlo))
     inputs = int(layers) * 8 * 4096 * 4096 * 2  # That backward recomputes each layer from.
     assert inputs + GIB < result["activation_bytes"] < 2 * inputs
@@ -346,9 +393,7 @@ def test_the_suggestion_of_a_plan_is_compiled(tmp_path):
     flags["offload_activations"] = False
     report = forecast.forecast(job_8b(gpu="rtx4090", host_memory=40 * GIB, **flags))
     assert not report.plan.fits and not report.as_json()["fits_device"]
-    assert str(report).startswith("It does not fit the GPU") and "blockwise attention" in str(
-        report
-    )
+    assert str(report).startswith("It does not fit the GPU") and "fused attention" in str(report)
     needs = r"fits is --stream-params: then each device needs (\S+) GiB and the host (\S+) GiB"
     device, host = map(float, re.search(needs, str(report)).groups())
     assert device <= 18 and host <= 40 and not (tmp_path / "state").exists()

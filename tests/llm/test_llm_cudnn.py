@@ -6,7 +6,8 @@ import pytest
 
 from jaxoffload import llm
 from jaxoffload._compat import xla_gpu
-from jaxoffload.llm.network import attention
+from jaxoffload.llm.kernels import launching
+from jaxoffload.llm.network import attention, trials
 from llm_models import LLAMA, packed, weights
 from support import assert_close
 
@@ -15,9 +16,9 @@ PLAIN = jax.nn.dot_product_attention
 
 
 def forget():
-    for cached in (attention._cudnn_obstacle, attention._disagreement, attention._report_once):
+    for cached in (trials._apart, trials._report_once):
         cached.cache_clear()
-    attention._passes.clear_cache()
+    trials._passes.clear_cache()
 
 
 @pytest.fixture
@@ -33,7 +34,9 @@ def library(monkeypatch):
 
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(xla_gpu, "CUDNN_SKIPS_MASK_GRADIENT", True)
-    monkeypatch.setattr(attention, "TRIAL_LENGTH", 31)
+    monkeypatch.setattr(trials, "TRIAL_LENGTH", 31)
+    monkeypatch.setattr(launching, "obstacle", lambda _: "it is left out")
+    monkeypatch.setattr(trials.Contest, "seconds", lambda *_: 1.0)
     forget()
     yield install
     forget()
@@ -52,7 +55,6 @@ def test_a_right_library_is_taken_in_silence_even_within_a_trace(library, caplog
     chosen = []
     jax.jit(lambda: chosen.extend(MODEL.attention_for(n) for n in (8, 9)))()
     assert chosen == ["cudnn"] * 2 and not caplog.messages
-    assert attention._disagreement.cache_info().misses == 1
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,23 @@ def test_a_wrong_library_is_refused_with_the_reason(attend, reason, library, cap
     assert MODEL.attention_for(8) == MODEL.attention_for(8) == "blockwise"
     (record,) = caplog.records
     assert record.levelname == "WARNING"
-    assert record.message.endswith(str(refusal.value).partition(": ")[2])
+    assert record.message.endswith(str(refusal.value).partition(": ")[2] + ")")
+
+
+@pytest.mark.parametrize(
+    "seconds, winner",
+    [
+        ((1, 2, 3), "fused"),
+        ((1, 0.95, 3), "fused"),
+        ((1, 0.5, 3), "cudnn"),
+        ((1, 2, 0.5), "blockwise"),
+    ],
+)
+def test_the_quickest_that_is_right_wins_by_a_margin(seconds, winner, library, monkeypatch):
+    times = dict(zip(attention.IMPLEMENTATIONS, seconds, strict=True))
+    monkeypatch.setattr(trials.Contest, "obstacle", lambda *_: None)
+    monkeypatch.setattr(trials.Contest, "seconds", lambda _, name, *__: times[name])
+    assert MODEL.attention_for(8) == winner
 
 
 def test_without_a_gpu_nothing_is_said_unless_cudnn_was_asked_for(library, monkeypatch, caplog):
@@ -103,7 +121,7 @@ def test_rows_of_one_example_need_no_mask_at_any_length(
         return right(query, key, value, mask)
 
     library(noting)
-    monkeypatch.setattr(attention, "choose", lambda wanted, *_: wanted)
+    monkeypatch.setattr(trials.Contest, "choose", lambda self, wanted, *_: wanted or self.plain)
     monkeypatch.setattr(attention, "CUDNN_MAX_LENGTH", longest_masked)
     llm.model._loss.clear_cache()  # An earlier case's trace has another limit.
     batch = packed(lengths)

@@ -15,7 +15,7 @@ import pytest
 import gpt
 import jaxoffload
 from jaxoffload._compat import xla_gpu
-from jaxoffload.fit import compiler
+from jaxoffload.fit import compiler, gpus
 from support import run_python
 
 pytestmark = [
@@ -90,11 +90,11 @@ def compile_step(layers=4, width=2048, scan=False, wrapper="alone", devices=1, s
     module, triton = lowered.compiler_ir("stablehlo"), "xla_gpu_enable_triton_gemm"
     try:
         with mock.patch.dict(xla_gpu.COMPILER_OPTIONS, {triton: True}):  # As in a user's own jit.
-            compiled = compiler.compile_here(module, "h100", devices)
+            compiled = compiler.compile_here(module, gpus.find("h100").target_config(), devices)
     except jax.errors.JaxRuntimeError as error:
         if "No supported config" not in str(error):  # A kernel that must be tuned on a GPU.
             raise
-        compiled = compiler.compile_here(module, "h100", devices)
+        compiled = compiler.compile_here(module, gpus.find("h100").target_config(), devices)
     count = sum(np.prod(leaf.shape) for leaf in jax.tree.leaves(gpt.GPT(config).shapes())) / devices
     return compiled.device_bytes / count, compiled.pinned_bytes / count, compiled.hlo
 

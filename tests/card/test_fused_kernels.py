@@ -11,7 +11,7 @@ import simulator
 from benchmarks import step_cost
 from jaxoffload.llm.kernels import flash, rms
 from jaxoffload.llm.network import attention, delta_net
-from support import assert_same_bits
+from support import assert_same_bits, run_code
 
 pytestmark = pytest.mark.simulated
 
@@ -133,6 +133,33 @@ def test_the_norm_and_its_gradients(shape, dtype, seed):
     got = passes(lambda x, scale, _: rms.normalize(x, scale, 0.01), inputs, None, d_out)
     exact = lambda x, scale, _: x * scale / jnp.sqrt(jnp.mean(x * x, -1, keepdims=True) + 0.01)
     assert_rounded(got, in_float64(exact, inputs, None, d_out), dtype, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_kernels_work_in_tiles_and_on_a_mesh(replicas):
+    code = """
+        import sys, jax, numpy as np
+        import llm_models
+        from jaxoffload import llm
+        from jaxoffload.llm.network import tiles
+        from jaxoffload.llm.network.decoder import Implementations
+
+        model = llm.describe(llm_models.QWEN3_5 | {"linear_num_key_heads": 2})
+        model = model.with_implementations(Implementations("fused", "fused", "fused"))
+        params = jax.tree.map(np.float16, llm_models.weights(model))
+        batch = llm_models.packed([[9, 20], [29], [3, 26], [14, 15]])
+        gradient = lambda: jax.device_get(jax.jit(jax.grad(model.loss))(params, batch))
+        alone = gradient()
+        tiles.ELEMENTS = 29 * model.config.width
+        jax.clear_caches()
+        devices = np.reshape(jax.devices(), (int(sys.argv[1]), -1))
+        with jax.set_mesh(jax.sharding.Mesh(devices, ("data", "model"))):
+            split = gradient()
+        norm = lambda x: np.linalg.norm(np.float32(x))
+        print(max(jax.tree.leaves(jax.tree.map(lambda a, b: norm(a - b) / norm(b), split, alone))))
+    """
+    assert float(run_code(code, replicas, CUDA_SIM_DEVICES="2").stdout) < 0.01
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from jaxoffload import llm
 from jaxoffload._compat import jaxprs, xla_gpu
 from jaxoffload.finetune.sizing import estimate
 from jaxoffload.fit.jobs import Layout
-from jaxoffload.llm.network import attention, cross_entropy, tiles
+from jaxoffload.llm.network import cross_entropy, tiles, trials
 from llm_models import LLAMA, LLAMA3_8B, TINY, packed, weights
 
 WIDTH = LLAMA["hidden_size"]
@@ -149,7 +149,7 @@ def test_cudnn_gets_each_devices_own_tile_in_the_form_that_it_needs(kv_heads, mo
         return plain(query, key, value, mask=mask, is_causal=is_causal)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", library)
-    monkeypatch.setattr(attention, "choose", lambda wanted, *_: wanted or "blockwise")
+    monkeypatch.setattr(trials.Contest, "choose", lambda self, wanted, *_: wanted or self.plain)
     monkeypatch.setattr(xla_gpu, "CUDNN_SKIPS_MASK_GRADIENT", True)
     model, batch, want = untiled_step(kv_heads)
     with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"))):

@@ -1,0 +1,97 @@
+"""How well a streamed step overlaps, on a simulated card whose work takes its modelled time.
+
+Run it as `python -m simulator -m benchmarks.timed_card`. The model has some of Llama-3-8B's layers.
+The host's update and the disk are this machine's own. Each part is also timed or counted alone.
+"""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+import time
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import jaxoffload
+import simulator
+from benchmarks.gpu.llama import random_params
+from benchmarks.shapes import SHAPES
+from benchmarks.step_cost import batch_of
+from jaxoffload import llm
+from jaxoffload.engine import memory
+from jaxoffload.engine.blueprint import Blueprint
+from jaxoffload.llm.network import trials
+from jaxoffload.state.stores import Tier, total_bytes
+
+LINK_RATE = 25e9  # As the simulated card has it.
+OPTIONS: dict[str, Any] = {"transfer": "direct", "stream_params": True, "state_dtype": "int8"}
+COUNTS = ("seconds_products", "seconds_kernels", "bytes_up", "bytes_down")
+
+
+def weights_on_the_disk(blueprint: Blueprint, _: int) -> dict[Tier, int]:
+    return {
+        tier: 0 if tier == Tier.WEIGHTS else total_bytes(x)
+        for tier, x in blueprint.spillable.items()
+    }
+
+
+def measure(trainer: jaxoffload.Trainer, batch: Any, percent: int, steps: int) -> dict[str, float]:
+    """The median seconds of a step, and the modelled ones of the card and the link."""
+    seconds = []
+    with simulator.setting("time_percent", percent):
+        trainer.step(batch)
+        with simulator.counting(*COUNTS) as counted:
+            for _ in range(steps):
+                began = time.perf_counter()
+                trainer.step(batch)
+                seconds.append(time.perf_counter() - began)
+    card = counted["seconds_products"] + counted["seconds_kernels"]
+    link = max(counted["bytes_up"], counted["bytes_down"]) / LINK_RATE
+    scale = percent / 100 / steps
+    return {"step": statistics.median(seconds), "card": card * scale, "link": link * scale}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--percent", type=int, default=400, help="of the modelled time")
+    parser.add_argument("--steps", type=int, default=3)
+    args = parser.parse_args()
+    model = llm.describe(
+        SHAPES["llama-8b"] | {"num_hidden_layers": args.layers, "vocab_size": 8192}
+    )
+    model = model.with_implementations(trials.assume(model.config, np.dtype("bfloat16"), "fused"))
+    batch = batch_of(8, 4096, 700)
+
+    print(
+        "| Weights | Step | Card | Link | Host and disk | Step over the longest |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for place in ("In RAM", "On a disk"):
+        with contextlib.ExitStack() as stack:
+            options = dict(OPTIONS)
+            if place == "On a disk":
+                folder = stack.enter_context(tempfile.TemporaryDirectory(dir="."))
+                options |= {"state_dir": folder, "host_memory": "64GiB"}
+                stack.enter_context(mock.patch.object(memory, "room", weights_on_the_disk))
+            trainer = jaxoffload.Trainer(
+                model.loss, random_params(model), jaxoffload.cpu_adam(), **options
+            )
+            stack.enter_context(trainer)
+            stack.enter_context(simulator.setting("skips", True))
+            alone = measure(trainer, batch, 1, args.steps)[
+                "step"
+            ]  # With a card that takes no time.
+            step, card, link = measure(trainer, batch, args.percent, args.steps).values()
+            if trainer.skipped_updates:
+                raise RuntimeError("an update was skipped, so the host has done too little")
+        del trainer
+        times = " | ".join(f"{x:.2f} s" for x in (step, card, link, alone))
+        print(f"| {place} | {times} | {step / max(card, link, alone):.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
