@@ -67,7 +67,7 @@ def compiler_flags(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def card(request):
+def suitable_devices(request):
     """Skips a test that needs other devices. On the simulated card, no test may break a rule."""
     marked = request.node.get_closest_marker
     if marked("simulated") and not simulator.is_present():

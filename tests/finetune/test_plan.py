@@ -102,13 +102,20 @@ def test_a_bad_host_memory_is_refused(size):
         ("rtx4090", 110, {}, ("bfloat16", "direct", True, 1, 8)),
         ("rtx4090", 512, {"transfer": "pinned"}, ("float32", "pinned", True, 1, 8)),
         ("rtx4090", 62, {}, ("int8", "direct", True, 1, 8)),
-        ("rtx4090", 512, {"batch_size": 16}, ("float32", "direct", True, 1, 16, True)),
+        ("rtx4090", 512, {"batch_size": 16}, ("float32", "direct", True, 2, 8)),
+        (
+            "rtx4090",
+            512,
+            {"batch_size": 16, "accumulate": 1},
+            ("float32", "direct", True, 1, 16, True),
+        ),
         ("rtx4090", 62, {"batch_size": 16}, ("int8", "direct", True, 2, 8)),
-        # Streaming hides the update. That is worth its cost until the batch is large.
+        # Streaming hides the update. That is worth its cost even if the weights would fit.
         ("rtx4090", 62, {"length": 1024}, ("int8", "direct", True, 1, 8)),
         ("rtx4090", 62, {"length": 128}, ("int8", "direct", True, 1, 8)),
         ("rtx5090", 62, {"length": 2048}, ("int8", "direct", True, 1, 8)),
-        ("h200", 512, {"batch_size": 56}, ("float32", "pinned", False, 1, 56)),
+        ("h200", 512, {"batch_size": 56}, ("float32", "direct", True, 1, 56)),
+        ("h200", 512, {"transfer": "pinned"}, ("float32", "pinned", False, 1, 8)),
     ],
 )
 def test_the_choice_follows_the_memory_the_speed_and_the_flags(gpu, host_gib, flags, expected):

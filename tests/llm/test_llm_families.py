@@ -59,7 +59,8 @@ def delta_rule_in_float64(query, key, value, log_decay, strength, first):
     return np.stack(outs)
 
 
-mix = jax.jit(delta_net.mix)
+PLAIN = delta_net.IMPLEMENTATIONS["plain"]
+mix = jax.jit(PLAIN)
 
 
 @given(
@@ -80,16 +81,18 @@ def test_the_delta_net_starts_afresh_at_each_example(starts, fastest, is_repetit
     np.testing.assert_allclose(got, delta_rule_in_float64(*operands), 0, 1e-5, equal_nan=False)
 
 
-def test_the_delta_net_keeps_one_float32_state_for_each_chunk():
+def test_the_delta_net_keeps_one_float32_state_for_each_span(monkeypatch):
+    monkeypatch.setattr(delta_net, "SPAN_TOKENS", 64)
+
     def saved(length):
         vectors = jnp.ones((1, length, 2, 16), jnp.bfloat16)
         rest = -jnp.ones((1, length, 2)), jnp.ones((1, length, 2)), jnp.zeros((1, length), "i4")
-        backward = lambda x: jax.vjp(lambda x: delta_net.mix(x, x, x, *rest), x)[1]
+        backward = lambda x: jax.vjp(lambda x: PLAIN(x, x, x, *rest), x)[1]
         return jax.tree.leaves(jax.eval_shape(backward, vectors))
 
     sizes = [sum(x.size for x in saved(64 * chunks)) for chunks in (2, 4, 6)]
     assert sizes[2] - sizes[1] == sizes[1] - sizes[0] < 2 * 2 * (16 * 16 + 4 * 64 * 16)
-    assert [x.dtype for x in saved(256) if x.shape == (4, 1, 2, 1, 16, 16)] == [np.float32]
+    assert [x.dtype for x in saved(256) if x.shape == (4, 1, 2, 16, 16)] == [np.float32]
 
 
 @pytest.mark.parametrize(
