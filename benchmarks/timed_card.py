@@ -25,9 +25,9 @@ from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.llm.network import trials
 from jaxoffload.state.stores import Tier, total_bytes
 
-LINK_RATE = 25e9  # As the simulated card has it.
+LINK_RATE, COPY_RATE = 25e9, 450e9  # As the simulated card has them.
 OPTIONS: dict[str, Any] = {"transfer": "direct", "stream_params": True, "state_dtype": "int8"}
-COUNTS = ("seconds_products", "seconds_kernels", "bytes_up", "bytes_down")
+COUNTS = ("seconds_products", "seconds_kernels", "bytes_within", "bytes_up", "bytes_down")
 
 
 def weights_on_the_disk(blueprint: Blueprint, _: int) -> dict[Tier, int]:
@@ -48,6 +48,7 @@ def measure(trainer: jaxoffload.Trainer, batch: Any, percent: int, steps: int) -
                 trainer.step(batch)
                 seconds.append(time.perf_counter() - began)
     card = counted["seconds_products"] + counted["seconds_kernels"]
+    card += counted["bytes_within"] / COPY_RATE
     link = max(counted["bytes_up"], counted["bytes_down"]) / LINK_RATE
     scale = percent / 100 / steps
     return {"step": statistics.median(seconds), "card": card * scale, "link": link * scale}

@@ -1,12 +1,14 @@
 """Has XLA launch a kernel from its PTX, through a custom call that it has but does not document."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 
 class Kernel(NamedTuple):
@@ -47,8 +49,25 @@ def _refuse(context: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
     raise ValueError(f"the fused kernel {kernel.name} runs only on an NVIDIA GPU")
 
 
-_launch_p = core.Primitive("jaxoffload_dot_kernel")  # Each multiplies matrices, as the name says.
+def _run(*operands: Any, **params: Any) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_launch_p.bind, **params))(*operands)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
+    """Under `vmap`, one launch after another."""
+    batched = {
+        i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
+    }
+    one = lambda own: _launch_p.bind(*(own.get(i, x) for i, x in enumerate(operands)), **params)
+    results = jax.lax.map(one, batched)
+    return results, [0] * len(results)
+
+
+_launch_p = core.Primitive("jaxoffload_dot_kernel")  # The "dot" is for `jaxprs.is_product`.
 _launch_p.multiple_results = True
 _launch_p.def_abstract_eval(lambda *_, types, **__: list(types))
+_launch_p.def_impl(_run)
+batching.primitive_batchers[_launch_p] = _batch
 mlir.register_lowering(_launch_p, _lower, platform="cuda")
 mlir.register_lowering(_launch_p, _refuse)

@@ -173,7 +173,7 @@ def _decode(
     params = jax.tree.map(lambda x: x.astype(dtype), params)
     if model.implementations:
         implementations = model.implementations
-    elif model.attention == "fused" and jax.default_backend() != "gpu":  # As for `plan`.
+    elif model.attention == "fused" and not trials.has_gpu():  # As for `plan`.
         implementations = trials.assume(config, dtype, model.attention)
     else:
         implementations = trials.choose(config, length, dtype, {"attention": model.attention})

@@ -135,6 +135,12 @@ def test_the_norm_and_its_gradients(shape, dtype, seed):
     assert_rounded(got, in_float64(exact, inputs, None, d_out), dtype, 1)
 
 
+def test_a_kernel_runs_eagerly_and_under_vmap():
+    x = np.random.default_rng(0).normal(size=(2, 3, 5, 24)).astype(np.float16)
+    norm = lambda x: rms.normalize(jnp.asarray(x), jnp.arange(24.0), 0.01)
+    assert_same_bits(jax.vmap(norm, 1)(x), np.stack([norm(x[:, i]) for i in range(3)]))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_the_kernels_work_in_tiles_and_on_a_mesh(replicas):

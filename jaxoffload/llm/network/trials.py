@@ -98,6 +98,12 @@ class Norm(NamedTuple):
         return rms.obstacle(self.features, dtype)
 
 
+def has_gpu() -> bool:
+    """Whether new arrays go to one."""
+    chosen = jax.config.values["jax_default_device"]
+    return jax.default_backend() == "gpu" and getattr(chosen, "platform", chosen) != "cpu"
+
+
 def choose(
     config: Config, length: int, dtype: np.dtype, wanted: Mapping[str, str | None]
 ) -> Implementations:
@@ -149,7 +155,7 @@ class Contest(NamedTuple):
         """`wanted`, or without one the quickest that is right."""
         if wanted and (obstacle := self.obstacle(wanted, length, dtype)):
             raise InputError(f"{self.title}={wanted!r} cannot be used: {obstacle}")
-        if wanted or not self.shapes or jax.default_backend() != "gpu":
+        if wanted or not self.shapes or not has_gpu():
             return wanted or self.plain
         obstacles = {name: self.obstacle(name, length, dtype) for name in self.implementations}
         best, *others = (name for name, obstacle in obstacles.items() if not obstacle)
@@ -177,7 +183,7 @@ class Contest(NamedTuple):
             return None
         if obstacle := self.static_obstacle(name, dtype):
             return obstacle
-        if jax.default_backend() != "gpu":
+        if not has_gpu():
             return "JAX sees no GPU"
         pair = self.implementations[name], self.implementations[self.plain]
         # Only cuDNN may refuse a length.
