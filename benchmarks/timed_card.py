@@ -1,6 +1,6 @@
 """How well a streamed step overlaps, on a simulated card whose work takes its modelled time.
 
-Run it as `python -m simulator -m benchmarks.timed_card`. The model has some of Llama-3-8B's layers.
+Run it as `python -m simulator -m benchmarks.timed_card`. The model is a Llama of 1B parameters.
 The host's update and the disk are this machine's own. Each part is also timed or counted alone.
 """
 
@@ -27,6 +27,8 @@ from jaxoffload.state.stores import Tier, total_bytes
 
 LINK_RATE, COPY_RATE = 25e9, 450e9  # As the simulated card has them.
 OPTIONS: dict[str, Any] = {"transfer": "direct", "stream_params": True, "state_dtype": "int8"}
+LLAMA = SHAPES["llama-8b"] | {"num_hidden_layers": 16, "vocab_size": 8192}
+LLAMA |= {"hidden_size": 2048, "intermediate_size": 8192}
 COUNTS = ("seconds_products", "seconds_kernels", "bytes_within", "bytes_up", "bytes_down")
 
 
@@ -56,13 +58,10 @@ def measure(trainer: jaxoffload.Trainer, batch: Any, percent: int, steps: int) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--percent", type=int, default=400, help="of the modelled time")
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
-    model = llm.describe(
-        SHAPES["llama-8b"] | {"num_hidden_layers": args.layers, "vocab_size": 8192}
-    )
+    model = llm.describe(LLAMA)
     model = model.with_implementations(trials.assume(model.config, np.dtype("bfloat16"), "fused"))
     batch = batch_of(8, 4096, 700)
 

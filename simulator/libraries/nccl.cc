@@ -7,7 +7,6 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstring>
-#include <deque>
 #include <map>
 #include <memory>
 #include <utility>
@@ -41,27 +40,33 @@ struct UniqueId {
 
 using Message = std::vector<char>;
 
+// As with NCCL, the order of the calls pairs a send with its receive, whatever their streams.
+struct Label {
+  int from, to;
+  int64_t number;
+  auto operator<=>(const Label&) const = default;
+};
+
 class Mailboxes {
  public:
-  void Put(int from, int to, Message message) {
+  void Put(Label label, Message message) {
     const std::lock_guard lock(mutex_);
-    boxes_[{from, to}].push_back(std::move(message));
+    messages_[label] = std::move(message);
     has_arrived_.notify_all();
   }
 
-  Message Take(int from, int to) {
+  Message Take(Label label, size_t bytes) {
     std::unique_lock lock(mutex_);
-    std::deque<Message>& box = boxes_[{from, to}];
-    has_arrived_.wait(lock, [&] { return !box.empty(); });
-    Message message = std::move(box.front());
-    box.pop_front();
+    has_arrived_.wait(lock, [&] { return messages_.contains(label); });
+    Message message = std::move(messages_.extract(label).mapped());
+    if (message.size() != bytes) Die("the cards disagree on the size of a collective");
     return message;
   }
 
  private:
   std::mutex mutex_;
   std::condition_variable has_arrived_;
-  std::map<std::pair<int, int>, std::deque<Message>> boxes_;
+  std::map<Label, Message> messages_;
 };
 
 // They last to the end, as streams may still use them.
@@ -75,6 +80,10 @@ Mailboxes& MailboxesOf(int64_t clique) {
 struct Communicator {
   Mailboxes& mail;
   int ranks, rank;
+  std::map<int, int64_t> sent = {}, received = {};  // By peer.
+
+  Label NextTo(int peer) { return {rank, peer, sent[peer]++}; }
+  Label NextFrom(int peer) { return {peer, rank, received[peer]++}; }
 };
 
 // Within a group, the receives wait until all its sends are queued.
@@ -86,26 +95,22 @@ void EndCall() {
   for (auto& [stream, work] : std::exchange(receives, {})) Enqueue(stream, std::move(work));
 }
 
-void Send(const Communicator& own, int to, Address address, size_t bytes, CUstream stream) {
-  Enqueue(stream, [=] {
+void Send(Communicator& own, int to, Address address, size_t bytes, CUstream stream) {
+  Enqueue(stream, [=, mail = &own.mail, label = own.NextTo(to)] {
     const char* const data = bytes ? Bytes(address, bytes) : nullptr;
-    own.mail.Put(own.rank, to, Message(data, data + bytes));
+    mail->Put(label, Message(data, data + bytes));
   });
   EndOf(stream).Hurry();  // Another card waits for it, and the driver does not know.
-}
-
-Message Take(const Communicator& own, int from, size_t bytes) {
-  Message message = own.mail.Take(from, own.rank);
-  if (message.size() != bytes) Die("the cards disagree on the size of a collective");
-  return message;
 }
 
 void Deliver(const Message& message, Address address) {
   if (!message.empty()) std::ranges::copy(message, Bytes(address, message.size()));
 }
 
-void Receive(const Communicator& own, int from, Address address, size_t bytes, CUstream stream) {
-  receives.emplace_back(stream, [=] { Deliver(Take(own, from, bytes), address); });
+void Receive(Communicator& own, int from, Address address, size_t bytes, CUstream stream) {
+  receives.emplace_back(stream, [=, mail = &own.mail, label = own.NextFrom(from)] {
+    Deliver(mail->Take(label, bytes), address);
+  });
 }
 
 template <typename Number>
@@ -134,7 +139,7 @@ void ReduceFloats(Message& total, const Message& term, Reduction reduction) {
 }
 
 // Each card gets `bytes` from every card, which lie `step` further on for each rank.
-int Reduce(const Communicator& own, const void* from, size_t step, void* to, size_t bytes,
+int Reduce(Communicator& own, const void* from, size_t step, void* to, size_t bytes,
            DataType type, Reduction reduction, CUstream stream) {
   constexpr void (*kReducers[])(Message&, const Message&, Reduction) = {
       ReduceIntegers<int8_t>,      ReduceIntegers<uint8_t>,      ReduceIntegers<int32_t>,
@@ -142,12 +147,14 @@ int Reduce(const Communicator& own, const void* from, size_t step, void* to, siz
       ReduceFloats<Float::kHalf>,  ReduceFloats<Float::kSingle>, ReduceFloats<Float::kDouble>,
       ReduceFloats<Float::kBfloat>};
   Count(Counter::collectives);
+  std::vector<Label> terms;
   for (int rank = 0; rank < own.ranks; ++rank) {
     Send(own, rank, AddressOf(from) + rank * step, bytes, stream);
+    terms.push_back(own.NextFrom(rank));
   }
-  receives.emplace_back(stream, [=, reduce = kReducers[type]] {
-    Message total = Take(own, 0, bytes);
-    for (int rank = 1; rank < own.ranks; ++rank) reduce(total, Take(own, rank, bytes), reduction);
+  receives.emplace_back(stream, [=, mail = &own.mail, reduce = kReducers[type]] {
+    Message total = mail->Take(terms[0], bytes);
+    for (size_t i = 1; i < terms.size(); ++i) reduce(total, mail->Take(terms[i], bytes), reduction);
     Deliver(total, AddressOf(to));
   });
   EndCall();
@@ -155,7 +162,7 @@ int Reduce(const Communicator& own, const void* from, size_t step, void* to, siz
 }
 
 // Likewise, but it keeps what it gets side by side.
-int Exchange(const Communicator& own, const void* from, size_t step, void* to, size_t bytes,
+int Exchange(Communicator& own, const void* from, size_t step, void* to, size_t bytes,
              CUstream stream) {
   Count(Counter::collectives);
   for (int rank = 0; rank < own.ranks; ++rank) {

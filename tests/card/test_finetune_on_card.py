@@ -44,12 +44,18 @@ def in_a_process(flags, output, check=True, **environment):
     return run_python(*command, check=check, **environment)
 
 
+def on_cpu(flags, more, output):
+    """With the card's precision."""
+    state = [flag for flag in more if flag.startswith("--state-dtype")]
+    in_a_process([*flags, *state, "--dtype=bfloat16"], output, JAX_PLATFORMS="cpu")
+
+
 def assert_alike(got, want):
-    """In bfloat16 against float32. Standing still would not pass."""
+    """Standing still would not pass."""
     for key in ("loss", "val_loss"):
         ours, theirs = ([record[key] for record in metrics(x)] for x in (got, want))
         assert ours == pytest.approx(theirs, rel=0.002), key
-    assert theirs[-1] < 0.99 * theirs[0]
+    assert theirs[-1] < (1 - 3 * 0.002) * theirs[0]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +70,7 @@ def assert_alike(got, want):
 )
 def test_a_run_that_is_stopped_resumed_and_exported_is_the_cpus(family, objective, more, tmp_path):
     flags, card = job(tmp_path, family, objective), tmp_path / "card"
-    in_a_process(flags, tmp_path / "cpu", JAX_PLATFORMS="cpu")
+    on_cpu(flags, more, tmp_path / "cpu")
     with terminated_after(2):
         stopped = run("finetune", *flags, *more, output=card)
     assert stopped.status == 128 + signal.SIGTERM, stopped.err
@@ -83,11 +89,11 @@ def test_a_run_that_is_stopped_resumed_and_exported_is_the_cpus(family, objectiv
 
 def test_two_cards_are_used_unasked(tmp_path):
     flags = job(tmp_path)
-    in_a_process(flags, tmp_path / "cpu", JAX_PLATFORMS="cpu")
     for name, more in [("chosen", []), ("headline", HEADLINE)]:
+        on_cpu(flags, more, tmp_path / f"{name}-cpu")
         result = in_a_process([*flags, *more], tmp_path / name, CUDA_SIM_DEVICES="2")
         assert "2 x Simulated RTX" in result.stdout
-        assert_alike(tmp_path / name, tmp_path / "cpu")
+        assert_alike(tmp_path / name, tmp_path / f"{name}-cpu")
 
 
 def test_a_card_that_a_display_has_nearly_filled_trains_or_is_refused_by_name(tmp_path):

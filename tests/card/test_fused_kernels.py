@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simulator
-from benchmarks import step_cost
 from jaxoffload.llm.kernels import flash, rms
 from jaxoffload.llm.network import attention, delta_net
 from support import assert_same_bits, run_code
@@ -79,9 +78,8 @@ def test_attention_skips_what_no_query_sees_and_repeats_its_bits():
     for first in (0 * index, index // 128 * 128):
         with simulator.counting("flops_16") as counted:
             results = passes(flash.attend, inputs, first, inputs[0])
-        flops.append(
-            counted["flops_16"] / (512**2 * 64 * 2 * 9)
-        )  # Two products, then three and four.
+        dense = 512**2 * 64 * 2 * (2 + 3 + 4)  # Products of the three kernels.
+        flops.append(counted["flops_16"] / dense)
     assert flops == pytest.approx([10 / 16, 4 / 16], rel=0.1)
     assert_same_bits(passes(flash.attend, inputs, first, inputs[0]), results)
 
@@ -153,7 +151,8 @@ def test_the_kernels_work_in_tiles_and_on_a_mesh(replicas):
 
         model = llm.describe(llm_models.QWEN3_5 | {"linear_num_key_heads": 2})
         model = model.with_implementations(Implementations("fused", "fused", "fused"))
-        params = jax.tree.map(np.float16, llm_models.weights(model))
+        # With larger weights, one rounding of them moves even a float32 gradient by a tenth.
+        params = jax.tree.map(lambda x: np.float16(x / 4), llm_models.weights(model))
         batch = llm_models.packed([[9, 20], [29], [3, 26], [14, 15]])
         gradient = lambda: jax.device_get(jax.jit(jax.grad(model.loss))(params, batch))
         alone = gradient()
@@ -171,6 +170,14 @@ def test_the_kernels_work_in_tiles_and_on_a_mesh(replicas):
 @pytest.mark.slow
 @pytest.mark.parametrize("name, most_launches", [("llama-8b", 11_000), ("qwen3.5-9b", 24_000)])
 def test_a_step_of_real_size_takes_few_launches_and_no_wait_in_its_layers(name, most_launches):
-    with simulator.setting("total_bytes", 200 << 30):
-        cost = step_cost.extended(name, "fused", step_cost.batch_of(8, 4096, 700))
-    assert 1000 < cost.launches <= most_launches and cost.counts["stream_waits"] <= 2
+    code = """
+        import sys
+        import simulator
+        from benchmarks import step_cost
+
+        with simulator.setting("total_bytes", 200 << 30):
+            cost = step_cost.extended(sys.argv[1], "fused", step_cost.batch_of(8, 4096, 700))
+        print(cost.launches, cost.counts["stream_waits"])
+    """
+    launches, waits = map(float, run_code(code, name).stdout.split())
+    assert 1000 < launches <= most_launches and waits <= 2

@@ -1,5 +1,6 @@
 """Fused attention: one kernel for forward and two for backward, with no mask and no transpose."""
 
+import functools
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -96,8 +97,9 @@ def _backward(saved: Arrays, d_out: jax.Array) -> tuple[jax.Array | None, ...]:
     d_query, means = launching.call(kernel, grid, [*saved, d_out], [query, log_totals])
 
     kernel, blocks = variant(BACKWARD_KEYS, heads, kv_heads, features)
-    bounds = np.arange(0, length, blocks.keys) + blocks.keys
-    ends = jnp.sum(first[:, None] < bounds[:, None], -1, jnp.int32)  # Of the queries that see them.
+    bounds = jnp.arange(0, length, blocks.keys) + blocks.keys
+    search = functools.partial(jnp.searchsorted, v=bounds, method="scan_unrolled")
+    ends = jax.vmap(search)(first).astype(jnp.int32)  # Of the queries that see them.
     operands = *saved[:5], ends, log_totals, means, d_out
     d_key, d_value = launching.call(kernel, (len(bounds), kv_heads, rows), operands, [key, value])
     return d_query, d_key, d_value, None
