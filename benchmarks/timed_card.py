@@ -65,11 +65,8 @@ def main() -> None:
     model = model.with_implementations(trials.assume(model.config, np.dtype("bfloat16"), "fused"))
     batch = batch_of(8, 4096, 700)
 
-    print(
-        "| Weights | Step | Card | Link | Host and disk | Step over the longest |\n"
-        + "|---" * 6
-        + "|"
-    )
+    print("| Weights | Step | Card | Link | Host and disk | Step over the longest |")
+    print("|---" * 6 + "|")
     for place in ("In RAM", "On a disk"):
         with contextlib.ExitStack() as stack:
             options = dict(OPTIONS)
@@ -82,9 +79,8 @@ def main() -> None:
             )
             stack.enter_context(trainer)
             stack.enter_context(simulator.setting("skips", True))
-            alone = measure(trainer, batch, 1, args.steps)[
-                "step"
-            ]  # With a card that takes no time.
+            # With a card that takes next to no time.
+            alone = measure(trainer, batch, 1, args.steps)["step"]
             step, card, link = measure(trainer, batch, args.percent, args.steps).values()
             if trainer.skipped_updates:
                 raise RuntimeError("an update was skipped, so the host has done too little")
