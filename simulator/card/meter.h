@@ -5,16 +5,15 @@
 
 namespace simulator {
 
-#define SIMULATOR_COUNTERS(X)                                                                \
-  /* Totals. */                                                                              \
-  X(kernels)                                                                                 \
-  X(products)                                                                                \
-  X(collectives)                                                                             \
-  X(stream_waits) X(refusals) X(flops_16) X(flops_32) X(seconds_products) X(seconds_kernels) \
-      X(bytes_up) X(bytes_down) X(bytes_within)                                              \
-          X(bytes_pageable) /* Levels. Resources are streams, events, registrations and      \
-                               allocations. */                                               \
-      X(bytes_pinned) X(bytes_allocated) X(resources) X(copies_under_way)
+// clang-format off
+#define SIMULATOR_COUNTERS(X)                                                     \
+  /* Totals. */                                                                   \
+  X(kernels) X(products) X(collectives) X(stream_waits) X(refusals)               \
+  X(flops_16) X(flops_32) X(seconds_products) X(seconds_kernels)                  \
+  X(bytes_up) X(bytes_down) X(bytes_within) X(bytes_pageable)                     \
+  /* Levels. Resources are streams, events, registrations and allocations. */     \
+  X(bytes_pinned) X(bytes_allocated) X(resources) X(copies_under_way)
+// clang-format on
 
 enum class Counter {
 #define SIMULATOR_ENUMERATE(name) name,

@@ -139,8 +139,8 @@ void ReduceFloats(Message& total, const Message& term, Reduction reduction) {
 }
 
 // Each card gets `bytes` from every card, which lie `step` further on for each rank.
-int Reduce(Communicator& own, const void* from, size_t step, void* to, size_t bytes,
-           DataType type, Reduction reduction, CUstream stream) {
+int Reduce(Communicator& own, const void* from, size_t step, void* to, size_t bytes, DataType type,
+           Reduction reduction, CUstream stream) {
   constexpr void (*kReducers[])(Message&, const Message&, Reduction) = {
       ReduceIntegers<int8_t>,      ReduceIntegers<uint8_t>,      ReduceIntegers<int32_t>,
       ReduceIntegers<uint32_t>,    ReduceIntegers<int64_t>,      ReduceIntegers<uint64_t>,

@@ -35,7 +35,8 @@ class Access {
     const uint32_t within = address;
     switch (SpaceAt(address)) {
       case Space::kParameter:
-        if (is_written_) block.Fail("a call, as in a kernel that is not optimized", step_.instruction);
+        if (is_written_)
+          block.Fail("a call, as in a kernel that is not optimized", step_.instruction);
         RequireWithin(within, block.parameters.size());
         return const_cast<char*>(&block.parameters[within]);
       case Space::kShared:
