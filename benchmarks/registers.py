@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from jaxoffload._compat import ptx
 from jaxoffload.llm.kernels import flash, rms
-from jaxoffload.llm.network import delta_net
+from jaxoffload.llm.network import delta_net, ragged
 from simulator.__main__ import find_toolkit
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120")
@@ -43,6 +43,11 @@ def kernels(widths: list[int]) -> Iterator[tuple[int, ptx.Kernel]]:
     ):
         yield 4096, kernel
     if 128 in widths:
+        operands = (32768, 2048), (128, 1536, 2048)
+        rows, matrices = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in operands)
+        bounds = jax.ShapeDtypeStruct((129,), jnp.int32)
+        for kernel in launched(ragged.IMPLEMENTATIONS["fused"], rows, matrices, bounds):
+            yield 2048, kernel
         key, rate = array(16, 128), array(32, dtype=jnp.float32)
         for kernel in launched(
             delta_net.IMPLEMENTATIONS["fused"], key, key, array(32, 128), rate, rate, first

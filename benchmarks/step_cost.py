@@ -6,9 +6,12 @@ The counts are simulated, and the seconds are modelled for an RTX 4090.
 """
 
 import argparse
+import functools
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +21,8 @@ import simulator
 from benchmarks.shapes import PERIODS, SHAPES
 from jaxoffload import llm
 from jaxoffload._compat.xla_gpu import jit_for
-from jaxoffload.llm.network.decoder import Implementations
+from jaxoffload.llm.network import routing
+from jaxoffload.llm.network.layer import Implementations
 
 WAIT_SECONDS = 15e-6  # The card idles while the host learns a loop's condition and launches again.
 COUNTS = ("kernels", "products", "stream_waits", "seconds_products", "seconds_kernels")
@@ -48,9 +52,10 @@ def batch_of(rows: int, length: int, example: int) -> dict[str, np.ndarray]:
 
 def measure(document: dict[str, Any], attention: str, batch: dict[str, np.ndarray]) -> Cost:
     others = "fused" if attention == "fused" else "plain"
-    model = llm.describe(document).with_implementations(Implementations(attention, others, others))
+    model = llm.describe(document).with_implementations(Implementations(attention, *[others] * 3))
     shapes = model.shapes(jnp.bfloat16)
-    step = jit_for("gpu")(jax.value_and_grad(model.loss)).lower(shapes, batch).compile()
+    with mock.patch.object(routing, "sort", functools.partial(_sort_at_random, routing.sort)):
+        step = jit_for("gpu")(jax.value_and_grad(model.loss)).lower(shapes, batch).compile()
     with simulator.setting("skips", True):
         params = jax.block_until_ready(jax.tree.map(jnp.zeros_like, shapes))
         simulator.take_profile()
@@ -60,6 +65,13 @@ def measure(document: dict[str, Any], attention: str, batch: dict[str, np.ndarra
     for name, (_, time) in simulator.take_profile().items():
         seconds[labels.get(name, name)] += time  # type: ignore[assignment]
     return Cost(Counter(counts), seconds)
+
+
+def _sort_at_random(sort: Callable, choices: jax.Array, experts: int) -> tuple[Any, jax.Array]:
+    """With the arithmetic skipped, no router chooses. Some experts get ten times another's rows."""
+    rng = np.random.default_rng(0)
+    loads = rng.multinomial(choices.size, rng.dirichlet([4] * experts))
+    return sort(choices, experts)[0], jnp.asarray(np.cumsum([0, *loads]), jnp.int32)
 
 
 def _labels(hlo: str) -> dict[str, str]:
@@ -72,7 +84,7 @@ def _labels(hlo: str) -> dict[str, str]:
 
 
 def extended(name: str, attention: str, batch: dict[str, np.ndarray]) -> Cost:
-    document, period = SHAPES[name], PERIODS[name]
+    document, period = SHAPES[name], PERIODS.get(name, 2)
     two, three = (
         measure(document | {"num_hidden_layers": n * period}, attention, batch) for n in (2, 3)
     )

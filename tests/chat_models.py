@@ -9,7 +9,7 @@ from jaxoffload import llm
 
 SPECIAL = ["<s>", "</s>", "<|start|>", "<|body|>", "<|end|>", "[INST]", "[/INST]"]
 # Only the families that use these have them.
-RARE = ["<|channel>", "<channel|>", "<|result>", "[THINK]", "[/THINK]"]
+RARE = ["<|channel>", "<channel|>", "<|result>", "[THINK]", "[/THINK]", "<|channel|>"]
 ASK = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 OPENS_REASONING = ASK.replace("\n", "\n<think>\n")
 EACH = "{% for m in messages %}"
@@ -99,6 +99,18 @@ TEMPLATES = {
     + "{{ '[THINK]' + p.thinking + '[/THINK]' if p.thinking else p.text }}{% endfor %}"
     + CALLS
     + "</s>{% endif %}{% endfor %}",
+    # Reasoning is a message of its own, which later turns drop. Only the last answer ends the text.
+    "harmony": TOOLS
+    + EACH
+    + "{% set is_recent = 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    + "{% if 'thinking' in m and is_recent %}"
+    + "<|start|>assistant<|channel|>analysis<|body|>{{ m.thinking }}<|end|>{% endif %}"
+    + "<|start|>{{ m.role }}{% if m.tool_calls %}"
+    + CALLS
+    + "<|result>{% elif m.role == 'assistant' %}<|channel|>final<|body|>{{ m.content }}"
+    + "{{ '</s>' if loop.last else '<|end|>' }}"
+    + "{% else %}<|body|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    + ASK.replace("\n", ""),
     # The end-of-text token follows a finished conversation, but is not what ends a turn.
     "phi3": EACH
     + "<|start|>{{ m.role }}\n{{ m.content }}"
@@ -136,7 +148,7 @@ def tokenizer(template="chatml"):
     """Bytes and a few merges. It puts <s> before plain text."""
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     merges = [("Ġ", "y"), ("e", "s"), ("Ċ", "Ċ")]
-    special = SPECIAL + RARE * (template in ("gemma4", "ministral"))
+    special = SPECIAL + RARE * (template in ("gemma4", "ministral", "harmony"))
     vocabulary = {x: i for i, x in enumerate([*letters, *map("".join, merges), *special])}
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

@@ -1,12 +1,15 @@
 """Tiny language models, and batches for them."""
 
+import functools
 import json
 
 import jax
 import numpy as np
 import tokenizers
+from jax.extend.core import jaxprs_in_params
 
 from jaxoffload import llm
+from jaxoffload._compat import jaxprs
 
 LLAMA = {
     "model_type": "llama",
@@ -59,6 +62,10 @@ GEMMA4 |= {"vocab_size_per_layer_input": 270, "final_logit_softcapping": 2.0}
 SHARING = {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL] * 3, "num_kv_shared_layers": 2}
 SHARING |= {"hidden_size_per_layer_input": 4, "use_double_wide_mlp": True}
 ONE_PROJECTION = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 2}
+QWEN3_5_MOE |= {"layer_types": [DELTA, FULL], "shared_expert_intermediate_size": 10}
 MINISTRAL_ROPE = YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3}
 
 # One line for each family, with the settings that tell it from the others.
@@ -117,6 +124,19 @@ TINY = {
         "mistral3", tiny("ministral3", head_dim=8, rope_parameters=MINISTRAL_ROPE), **TOWER
     ),
 }
+MIXTURES = {
+    "granitemoe": TINY["granite"] | {"model_type": "granitemoe"} | LOCAL_EXPERTS,
+    "qwen3_moe": tiny("qwen3_moe", 3, head_dim=8, mlp_only_layers=[0], norm_topk_prob=True)
+    | EXPERTS,
+    "olmoe": tiny("olmoe", num_experts=6, num_experts_per_tok=2),
+    "mixtral": tiny("mixtral", sliding_window=7) | LOCAL_EXPERTS,
+    "qwen3_5_moe": TINY["qwen3_5"] | {"model_type": "qwen3_5_moe", "text_config": QWEN3_5_MOE},
+    "gemma4_moe": TINY["gemma4_text"] | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2},
+    "gpt_oss": tiny("gpt_oss", head_dim=8, sliding_window=9, swiglu_limit=0.8, hidden_size=32)
+    | LOCAL_EXPERTS
+    | {"intermediate_size": 32},
+}
+TINY |= MIXTURES
 LARGE = {
     "Qwen3.5-9B": {"model_type": "qwen3_5_text"},  # The defaults are its shapes.
     "Gemma 3 12B": {"model_type": "gemma3_text", "num_hidden_layers": 48, "hidden_size": 3840}
@@ -169,3 +189,43 @@ def packed(lengths, vocabulary=270):
         "segments": segments,
         "positions": positions,
     }
+
+
+def multiplications(jaxpr):
+    """In all the products of a program, with each loop's counted as often as it runs."""
+    total = 0
+    for eqn in jaxprs.opened(jaxpr)[0].eqns:
+        if eqn.primitive.name == "dot_general":
+            (summed, _), _ = eqn.params["dimension_numbers"]
+            depth = np.prod([eqn.invars[0].aval.shape[axis] for axis in summed], dtype=int)
+            total += eqn.outvars[0].aval.size * depth
+        inner = sum(map(multiplications, jaxprs_in_params(eqn.params)))
+        total += inner * eqn.params.get("length", 1)
+    return total
+
+
+def check_grouped_product(multiply, loads, rows, sizes, inputs_first, dtype):
+    """Every element against float64, with and without a sum. The last load is of no expert."""
+    rng, bounds = np.random.default_rng(0), np.cumsum([0, *loads[:-1]], dtype=np.int32)
+    x, d_y = (rng.normal(size=(rows, size)).astype(dtype) for size in sizes)
+    matrices, total = rng.normal(size=(2, len(loads) - 1, *sizes)).astype(dtype)
+    is_own = (bounds[:-1] <= np.arange(rows)[:, None]) & (np.arange(rows)[:, None] < bounds[1:])
+    exact = lambda spec, *x: np.einsum(spec, is_own, *map(np.float64, x), optimize=True)
+    lay = lambda x: x if inputs_first else x.swapaxes(1, 2)
+    y, d_x = exact("rg,ri,gio->ro", x, matrices), exact("rg,ro,gio->ri", d_y, matrices)
+    d_matrices = lay(exact("rg,ri,ro->gio", x, d_y))
+
+    for so_far in (None, np.float32(lay(total))):
+        got = _both_ways(multiply, inputs_first, x, lay(matrices), bounds, so_far, d_y)
+        want = y, d_x, d_matrices if so_far is None else d_matrices + so_far
+        for ours, theirs in zip(got, want, strict=True):
+            rounding = float(jax.numpy.finfo(ours.dtype).eps) / 2
+            np.testing.assert_allclose(np.float64(ours), theirs, rounding, 1e-4)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _both_ways(multiply, inputs_first, x, matrices, bounds, total, d_y):
+    run = lambda x, matrices, total: multiply(x, matrices, bounds, total, inputs_first)
+    y, backward = jax.vjp(run, x, matrices, total)
+    d_x, d_matrices, new_total = backward(d_y)
+    return y, d_x, d_matrices if total is None else new_total

@@ -24,7 +24,7 @@ from jaxoffload.engine import memory
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.fit import compiler, gpus, machine
 from jaxoffload.llm.network import tiles as tiling
-from jaxoffload.llm.network.decoder import Implementations
+from jaxoffload.llm.network.layer import Implementations
 from jaxoffload.state.stores import Tier, total_bytes
 
 Findings = dict[str, Any]

@@ -10,15 +10,17 @@ from jaxoffload import llm
 from jaxoffload.llm.network import trials
 
 LENGTH, TINY_LENGTH = 4096, 70
-TINY = SHAPES["qwen3.5-9b"] | {"hidden_size": 64, "num_hidden_layers": 4, "head_dim": 16}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+MODELS = ("llama-8b", "qwen3.5-9b", "gemma3-12b", "qwen3-30b-a3b", "gpt-oss-20b")
+TINY = SHAPES["qwen3.5-35b-a3b"] | {"hidden_size": 64, "num_hidden_layers": 4, "head_dim": 16}
+TINY |= {"moe_intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 TINY |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 TINY |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 
 
 def compare(is_tiny: bool) -> dict[str, Any]:
     """Milliseconds, or why an implementation cannot be used. Ours must be usable."""
-    documents, length = ({"tiny": TINY}, TINY_LENGTH) if is_tiny else (SHAPES, LENGTH)
+    documents = {"tiny": TINY} if is_tiny else {name: SHAPES[name] for name in MODELS}
+    length = TINY_LENGTH if is_tiny else LENGTH
     dtype, findings = np.dtype(jnp.bfloat16), dict[str, Any]()
     for model, document in documents.items():
         for contest in trials.contests(llm.describe(document).config):

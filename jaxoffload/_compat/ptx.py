@@ -1,7 +1,7 @@
 """Has XLA launch a kernel from its PTX, through a custom call that it has but does not document."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,13 +28,17 @@ def launch(
     grid: Sequence[int],
     operands: Sequence[Any],
     results: Sequence[jax.ShapeDtypeStruct],
+    aliases: Mapping[int, int],
 ) -> list[jax.Array]:
     """Traced, and only for CUDA. Every array lies in row-major order."""
     types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in results)
-    return _launch_p.bind(*operands, kernel=kernel, grid=(*grid, 1, 1)[:3], types=types)
+    grid, pairs = (*grid, 1, 1)[:3], tuple(aliases.items())
+    return _launch_p.bind(*operands, kernel=kernel, grid=grid, types=types, aliases=pairs)
 
 
-def _lower(context: Any, *operands: Any, kernel: Kernel, grid: Sequence[int], types: Any) -> Any:
+def _lower(
+    context: Any, *operands: Any, kernel: Kernel, grid: Sequence[int], types: Any, aliases: Any
+) -> Any:
     sizes = dict(zip(("grid_x", "grid_y", "grid_z"), grid, strict=True))
     sizes |= {"block_x": kernel.threads, "block_y": 1, "block_z": 1}
     sizes["shared_mem_bytes"] = kernel.shared_bytes
@@ -42,6 +46,7 @@ def _lower(context: Any, *operands: Any, kernel: Kernel, grid: Sequence[int], ty
     config = {key: mlir.i32_attr(size) for key, size in sizes.items()}
     config |= {key: ir.StringAttr.get(text) for key, text in texts.items()}
     options: dict[str, Any] = {"backend_config": str(ir.DictAttr.get(config)), "api_version": 2}
+    options["operand_output_aliases"] = dict(aliases)
     return jax.ffi.ffi_lowering("__gpu$xla.gpu.ptx", **options)(context, *operands)
 
 

@@ -20,7 +20,7 @@ RIVALS = [("steps", "epochs"), ("held_out", "eval_data"), ("held_out", "eval_spl
 # The settings that make a run what it is, with its model and its data.
 RECIPE = ["steps", "epochs", "seq_len", "batch_size", "accumulate", "learning_rate", "held_out"]
 RECIPE += ["seed", "objective", "beta", "schedule", "warmup", "weight_decay", "adam_betas"]
-RECIPE += ["clip_norm"]
+RECIPE += ["clip_norm", "balance_loss"]
 HELP = functools.partial(argparse.HelpFormatter, max_help_position=32)  # One line for each flag.
 
 
@@ -53,6 +53,7 @@ class Settings:
     weight_decay: float = 0.01
     adam_betas: Sequence[float] = (0.9, 0.999)
     clip_norm: float = 1.0
+    balance_loss: float = 0.0
     held_out: float | None = None
     seed: int = 0
 
@@ -170,6 +171,7 @@ def add_flags(parser: argparse.ArgumentParser, is_plan: bool = False) -> dict[st
     add("--weight-decay", "X", "of the matrices", amount)
     add("--adam-betas", "B", "of the two moments", share, nargs=2)
     add("--clip-norm", "X", "of the gradient; 0 for none", amount)
+    add("--balance-loss", "X", "the factor of the routers' auxiliary loss", amount)
     add("--held-out", "SHARE", "for validation (default: 0.05, up to 200)", share)
     add("--seed", "N", "of the split and the order", seed)
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,14 +20,15 @@ REFUSED = {
     "auto_map": "a model's own code is never run",
     "configuration_files": "a config for each version of transformers is not supported",
     "per_layer_config": "this family's layers must all have one shape",
-    "enable_moe_block": "mixtures of experts are not supported",
+    "enable_moe_block": "this family has no experts",
 }
 UNQUANTIZED_MINISTRAL = (
     "Take the one whose name ends in -BF16, such as mistralai/Ministral-3-8B-Instruct-2512-BF16"
 )
 DTYPE_KEYS = ("dtype", "torch_dtype")  # The newer and the older spelling.
 MAX_SIZE = 2**31 - 1
-LIMITS = {"layers": 2**12, "head_dim": 2**16, "conv_width": 2**6}
+LIMITS = {"layers": 2**12, "head_dim": 2**16, "conv_width": 2**6, "experts": 2**12}
+LIMITS["experts_per_token"] = 2**6
 LONGEST_PERIOD = 8  # Of a pattern of layers. A whole period is on the device at once.
 
 
@@ -35,7 +37,7 @@ class Layer:
     """What may differ from one layer to the next.
 
     Attributes:
-        mixer: From the table in decoder.py.
+        mixer, mlp: From the tables in mixers.py and mlps.py.
         window: How many tokens each one sees, itself included. None for all before it.
         keys_are_values: Whether one projection makes both.
         shares: The name under which it leaves its keys and values for later layers, or finds them.
@@ -51,6 +53,11 @@ class Layer:
     keys_are_values: bool = False
     shares: str | None = None
     reuses: bool = False
+    mlp: str = "dense"
+
+    @property
+    def has_experts(self) -> bool:
+        return self.mlp != "dense"
 
     @property
     def kind(self) -> "Layer":
@@ -75,7 +82,7 @@ class Config:
         context: The longest example that the model was made for.
         tied: Whether the embedding is also the output head.
         learned_positions: In place of RoPE. They limit a row to `context` tokens.
-        norm, linear, projection, mlp: The parts of a block, from the tables in decoder.py.
+        norm, linear, projection, mlp: The parts of a block, from the tables in network/.
         pre_norms, post_norms: Whether a norm precedes, and follows, the mixer and the MLP.
         qk_norm: Normalizes queries and keys for each "head", or for the "token" as a whole.
         score_scale: Multiplies attention's scores, in place of head_dim ** -0.5.
@@ -83,6 +90,11 @@ class Config:
         conv_width, delta_*: Of the gated delta net.
         layer_embedding: The width of the embedding that each layer has for itself, if it has one.
         layer_scale: Whether a stored constant multiplies each layer's output.
+        sinks: Whether each head has a score that takes attention away from all the keys.
+        experts: How many a layer with a router has. Each token takes `experts_per_token`.
+        renormalizes: Whether the shares of those add up to 1.
+        experts_inputs_first: Whether an expert's matrices are [inputs, outputs].
+        gate_limit, gate_slope: Of the clamped gate.
     """
 
     family: str
@@ -119,6 +131,14 @@ class Config:
     layer_embedding: int = 0
     layer_vocabulary: int = 0
     layer_scale: bool = False
+    sinks: bool = False
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_width: int = 0
+    renormalizes: bool = True
+    experts_inputs_first: bool = False
+    gate_limit: float = math.inf
+    gate_slope: float = 1.0
 
     @property
     def layers(self) -> int:
@@ -153,8 +173,10 @@ class Config:
 
 SIZES = ["layers", "width", "mlp_width", "heads", "kv_heads", "head_dim", "vocabulary", "context"]
 SIZES += ["conv_width", "delta_key_heads", "delta_value_heads", "delta_key_dim", "delta_value_dim"]
+EXPERT_SIZES = ["experts", "experts_per_token", "expert_width"]
+SIZES += EXPERT_SIZES
 NUMBERS = ["norm_eps", "score_scale", "embedding_scale", "residual_scale", "logit_divisor"]
-NUMBERS += ["logit_cap"]
+NUMBERS += ["logit_cap", "gate_limit", "gate_slope"]
 
 
 def text_document(document: Document, name: str) -> Document:
@@ -167,9 +189,8 @@ def text_document(document: Document, name: str) -> Document:
         if text["model_type"] not in wrapper.families:
             raise InputError(f"{name} has a text model of type {text['model_type']!r}, not ours")
     elif not isinstance(kind, str) or kind not in FAMILIES:
-        experts = " (mixtures of experts are not supported)" * ("moe" in str(kind))
         known = ", ".join(sorted(FAMILIES | WRAPPERS))
-        raise InputError(f"{name} is a model of type {kind!r}{experts}; supported are {known}")
+        raise InputError(f"{name} is a model of type {kind!r}; supported are {known}")
     return text
 
 
@@ -225,6 +246,10 @@ def read_config(document: Document, name: str) -> Config:
     layers = tuple(_read_layer(theirs, family, name, number, x) for number, x in enumerate(values))
     for key in ("layers", "mlp_width", "head_dim", "kv_heads", "window"):
         fields.pop(key, None)
+    if any(layer.has_experts for layer in layers):
+        _require_experts(name, family, fields)
+    else:
+        fields |= dict.fromkeys(EXPERT_SIZES, 0)
     config = Config(text["model_type"], layers, **fields)
     if config.delta_key_heads:
         _quotient(name, family, fields, "delta_value_heads", "delta_key_heads")
@@ -233,6 +258,14 @@ def read_config(document: Document, name: str) -> Config:
     if config.layer_embedding and config.layer_vocabulary < config.vocabulary:
         raise InputError(f"{name} has a vocab_size_per_layer_input below its vocab_size")
     return config
+
+
+def _require_experts(name: str, family: Family, fields: dict[str, Any]) -> None:
+    for field in EXPERT_SIZES:  # `transformers` has no default for some.
+        require_positive(name, family.settings[field], fields[field], MAX_SIZE)
+    if fields["experts_per_token"] > fields["experts"]:
+        count, chosen = (f"{family.settings[x]}={fields[x]}" for x in EXPERT_SIZES[:2])
+        raise InputError(f"{name} has {chosen}, which is more than its {count}")
 
 
 def _quotient(name: str, family: Family, fields: dict[str, Any], whole: str, part: str) -> int:
@@ -248,6 +281,8 @@ def _read_layer(theirs: Any, family: Family, name: str, number: int, own: dict[s
     _quotient(name, family, own, "heads", "kv_heads")
     head_dim = own.get("head_dim") or _quotient(name, family, own, "width", "heads")
     layer = Layer("attention", own["mlp_width"] or 4 * own["width"], head_dim, own["kv_heads"])
+    with asking_transformers(f"the config.json of {name} is not valid"):
+        layer = dataclasses.replace(layer, mlp=family.mlp(theirs, number))
 
     types, window = getattr(theirs, "layer_types", None), own.get("window")
     usual = "full_attention" if window is None else "sliding_attention"

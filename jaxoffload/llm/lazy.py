@@ -64,12 +64,15 @@ def pieces(size: int) -> Iterator[tuple[int, int]]:
     return ((begin, min(begin + PIECE, size)) for begin in range(0, size, PIECE))
 
 
-def stack(shape: tuple[int, ...], dtype: DTypeLike, layers: Sequence[Read]) -> LazyWeight:
-    size = math.prod(shape[1:])
+def join(shape: tuple[int, ...], dtype: DTypeLike, sources: Sequence[Read]) -> LazyWeight:
+    """From parts of one size, which follow each other."""
+    if len(sources) == 1:
+        return LazyWeight(shape, np.dtype(dtype), sources[0])
+    size = math.prod(shape) // len(sources)
 
     def read(begin: int, end: int) -> np.ndarray:
         starts = range(begin - begin % size, end, size)
-        parts = [layers[x // size](max(begin - x, 0), min(end - x, size)) for x in starts]
+        parts = [sources[x // size](max(begin - x, 0), min(end - x, size)) for x in starts]
         return np.concatenate(parts, dtype=dtype, casting="unsafe")
 
     return LazyWeight(shape, np.dtype(dtype), read)

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +21,23 @@ from jaxoffload.llm.families import FAMILIES
 from jaxoffload.llm.hub.source import Document
 from jaxoffload.llm.hub.storage import Storage
 from jaxoffload.llm.network import attention, cross_entropy, trials
-from jaxoffload.llm.network.decoder import Decoder, Implementations
+from jaxoffload.llm.network.decoder import Decoded, Decoder
+from jaxoffload.llm.network.layer import Implementations
+from jaxoffload.llm.network.routing import Routing
+from jaxoffload.state import boxes
+from jaxoffload.state.boxes import Box
 
 BATCH_KEYS = ("tokens", "targets", "weights", "segments", "positions")
 MATRICES = ("weight", "kernel", "embedding", "head", "positions", "convolution")
-ONES = ("scale", "layer_scale")
+ONES = ("scale", "layer_scale", "expert_scales")
+
+
+class Part(NamedTuple):
+    """A tensor in a model's files, and the box of a leaf that it fills."""
+
+    name: str
+    shape: tuple[int, ...]
+    box: Box
 
 
 @dataclass(frozen=True)
@@ -103,6 +116,15 @@ class Model:
         keys = tuple(key for key in BATCH_KEYS if key != "weights")
         return _log_probs(self, jax.tree.map(_as_array, params), _checked(batch, keys))
 
+    def log_probs_and_routing(
+        self, params: PyTree, batch: Mapping[str, ArrayLike]
+    ) -> tuple[jax.Array, Routing | None]:
+        """`log_probs` where the weights are positive, and how the batch has used any experts.
+
+        What follows a row's last such position is padding, and goes to no expert.
+        """
+        return _routed(self, jax.tree.map(_as_array, params), _checked(batch, BATCH_KEYS))
+
     def shapes(self, dtype: DTypeLike = jnp.float32) -> PyTree:
         """The weights as `jax.ShapeDtypeStruct`s, for `jaxoffload.plan` and `read_params`."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype), _shapes(self.config))
@@ -121,13 +143,30 @@ class Model:
         """True for the matrices alone: `cpu_adamw(..., mask=model.decays)`."""
         return jax.tree.map_with_path(lambda path, _: _is_matrix(path), params)
 
-    def tensor_names(self) -> Iterator[tuple[jax.ShapeDtypeStruct, str | list[str]]]:
-        """Each leaf with its name in the files or, if it is a stack, with those of its layers."""
-        name = functools.partial(FAMILIES[self.config.family].tensor_name, self.storage.naming)
+    def parts(self) -> Iterator[tuple[jax.ShapeDtypeStruct, list[Part]]]:
+        """Each leaf with its tensors in the files. They are of one size, and follow each other."""
+        names = functools.partial(FAMILIES[self.config.family].tensor_names, self.storage.naming)
         for path, leaf in jax.tree.leaves_with_path(self.shapes()):
             keys = [entry.key for entry in path]
-            numbers = self.config.stacks.get(keys[0])
-            yield leaf, [name(keys[1:], i) for i in numbers] if numbers else name(keys, None)
+            if not (numbers := self.config.stacks.get(keys[0])):
+                yield leaf, _parts(names(keys), leaf.shape, ())
+                continue
+            layers = (
+                _parts(names(keys[1:], number), leaf.shape[1:], ((i, i + 1),))
+                for i, number in enumerate(numbers)
+            )
+            yield leaf, list(itertools.chain(*layers))
+
+
+def _parts(names: list[str], shape: tuple[int, ...], layer: Box) -> list[Part]:
+    if "{}" not in names[0]:
+        return [Part(names[0], shape, (*layer, *boxes.whole(shape)))]
+    experts, rows, columns = shape[0], shape[1] // len(names), shape[2]
+    parts = []
+    for expert, (i, name) in itertools.product(range(experts), enumerate(names)):
+        box = *layer, (expert, expert + 1), (i * rows, (i + 1) * rows), (0, columns)
+        parts.append(Part(name.format(expert), (rows, columns), box))
+    return parts
 
 
 def _is_matrix(path: KeyPath) -> bool:
@@ -161,9 +200,7 @@ def _shapes(config: Config) -> PyTree:
     return jax.eval_shape(init, jax.ShapeDtypeStruct((1, 1), jnp.int32))
 
 
-def _decode(
-    model: Model, params: PyTree, tokens: jax.Array, *places: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _decode(model: Model, params: PyTree, tokens: jax.Array, *places: jax.Array) -> Decoded:
     """The decoder's results. `places` are its other arguments, if rows are packed."""
     config, length = model.config, tokens.shape[1]
     if config.learned_positions and length > config.context:
@@ -178,27 +215,34 @@ def _decode(
     else:
         implementations = trials.choose(config, length, dtype, {"attention": model.attention})
     decoder = Decoder(config, implementations)
-    hidden, head = decoder.apply({"params": params}, tokens, *places)
-    return hidden, jnp.asarray(head)
+    decoded: Any = decoder.apply({"params": params}, tokens, *places)
+    return decoded._replace(head=jnp.asarray(decoded.head))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(model: Model, params: PyTree, tokens: jax.Array) -> jax.Array:
-    hidden, head = _decode(model, params, tokens)
+    hidden, head, _ = _decode(model, params, tokens)
     return cross_entropy.logits(hidden, head, model.config.logit_cap).astype(hidden.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _loss(model: Model, params: PyTree, batch: dict[str, jax.Array]) -> jax.Array:
+    return cross_entropy.mean(-_routed(model, params, batch)[0], batch["weights"])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _routed(
+    model: Model, params: PyTree, batch: dict[str, jax.Array]
+) -> tuple[jax.Array, Routing | None]:
     unused = jax.lax.cummax((batch["weights"] > 0).astype(jnp.int32), 1, reverse=True) == 0
     places = batch["positions"], batch["segments"], unused
-    hidden, head = _decode(model, params, batch["tokens"], *places)
+    hidden, head, routing = _decode(model, params, batch["tokens"], *places)
     targets = batch["targets"].astype(jnp.int32)
-    return cross_entropy.mean(hidden, head, targets, batch["weights"], model.config.logit_cap)
+    return -cross_entropy.per_token(hidden, head, targets, model.config.logit_cap), routing
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _log_probs(model: Model, params: PyTree, batch: dict[str, jax.Array]) -> jax.Array:
-    hidden, head = _decode(model, params, batch["tokens"], batch["positions"], batch["segments"])
+    hidden, head, _ = _decode(model, params, batch["tokens"], batch["positions"], batch["segments"])
     targets = batch["targets"].astype(jnp.int32)
     return -cross_entropy.per_token(hidden, head, targets, model.config.logit_cap)

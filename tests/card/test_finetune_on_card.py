@@ -65,8 +65,9 @@ def assert_alike(got, want):
         ("qwen3_5", "sft", HEADLINE),
         ("gemma4", "sft", HEADLINE),
         ("gpt2", "dpo", ["--stream-params", "--transfer=pinned"]),
+        ("gpt_oss", "sft", HEADLINE),
     ],
-    ids=["llama3", "qwen3_5", "gemma4", "gpt2"],
+    ids=["llama3", "qwen3_5", "gemma4", "gpt2", "gpt_oss"],
 )
 def test_a_run_that_is_stopped_resumed_and_exported_is_the_cpus(family, objective, more, tmp_path):
     flags, card = job(tmp_path, family, objective), tmp_path / "card"
@@ -124,7 +125,7 @@ def test_a_step_of_real_size_runs_in_its_pool_and_moves_what_was_planned():
         from jaxoffload.finetune.run import training
         from jaxoffload.finetune.sizing import forecast, here
         from jaxoffload.finetune.sizing.job import Job
-        from jaxoffload.llm.network.decoder import Implementations
+        from jaxoffload.llm.network.layer import Implementations
 
         model = llm.describe(json.loads(sys.argv[1]))
         model = model.with_implementations(Implementations("fused", "plain", "fused"))
@@ -160,11 +161,11 @@ def test_a_resumed_run_keeps_its_kernels_while_they_work(monkeypatch, capsys):
     monkeypatch.setattr(machine, "before_jax_starts", lambda function, *args: function(*args))
     monkeypatch.setattr(trials.Contest, "seconds", lambda _, name, *__: 1 + (name == "fused"))
     stored = {"attention": "fused", "norm": "fused"}
-    assert here.try_kernels(job, None, {}) == ("blockwise", "plain", "plain")
-    assert here.try_kernels(job, None, stored) == ("fused", "plain", "fused")
+    assert here.try_kernels(job, None, {}) == ("blockwise", "plain", "plain", "plain")
+    assert here.try_kernels(job, None, stored) == ("fused", "plain", "fused", "plain")
 
     monkeypatch.setitem(
         norms.IMPLEMENTATIONS, "fused", lambda x, *rest: 1.1 * norms.plain(x, *rest)
     )
-    assert here.try_kernels(job, None, stored) == ("fused", "plain", "plain")
+    assert here.try_kernels(job, None, stored) == ("fused", "plain", "plain", "plain")
     assert re.search(r"norm was fused, .* its output was 1\d% off", capsys.readouterr().err)

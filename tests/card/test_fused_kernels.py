@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import simulator
 from jaxoffload.llm.kernels import flash, rms
-from jaxoffload.llm.network import attention, delta_net
+from jaxoffload.llm.network import attention, delta_net, ragged
 from support import assert_same_bits, run_code
 
 pytestmark = pytest.mark.simulated
@@ -40,12 +40,15 @@ def firsts(rng, rows, length):
     return np.asarray(attention.first_visible(jnp.asarray(segments)))
 
 
-def dense_attention(query, key, value, first):
+def dense_attention(query, key, value, first, sinks=None):
     key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
     index = np.arange(query.shape[1])
     is_seen = (jnp.minimum(first, index)[..., None] <= index) & (index <= index[:, None])
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / np.sqrt(query.shape[-1])
-    weights = jax.nn.softmax(jnp.where(is_seen[:, None], scores, -np.inf))
+    scores = jnp.where(is_seen[:, None], scores, -np.inf)
+    if sinks is not None:  # One more key, which has no value.
+        scores = jnp.append(scores, jnp.zeros_like(scores[..., :1]) + sinks[:, None, None], -1)
+    weights = jax.nn.softmax(scores)[..., : len(index)]
     return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
 
 
@@ -70,6 +73,30 @@ def test_attention_and_its_gradients(heads, kv_heads, features, dtype, longest, 
     first[-1, rng.integers(length // 2, length) :] = attention.UNUSED
     got = passes(flash.attend, inputs, first, d_out)
     assert_rounded(got, in_float64(dense_attention, inputs, first, d_out), dtype, 3)
+
+
+def test_attention_with_sinks():
+    rng = np.random.default_rng(0)
+    draw = lambda count: rng.normal(size=(2, 141, count, 64)).astype(jnp.bfloat16)
+    inputs, d_out = [draw(4), draw(2), draw(2), np.float32([-3, 0, 2, 9])], draw(4)
+    first = attention.within(firsts(rng, 2, 141), 40)
+    reorder = lambda attend: lambda *x: attend(*x[:3], x[4], x[3])
+    got = passes(reorder(flash.attend), inputs, first, d_out)
+    assert_rounded(got, in_float64(reorder(dense_attention), inputs, first, d_out), jnp.bfloat16, 3)
+
+
+@pytest.mark.parametrize(
+    "loads, sizes, inputs_first, dtype",
+    [
+        ([131, 0, 1, 40, 9], (136, 72), False, jnp.bfloat16),
+        ([0, 0, 181, 0], (40, 160), True, jnp.float16),
+        ([0, 0, 7], (10, 3), False, jnp.bfloat16),
+    ],
+    ids=["uneven", "all with one expert", "all padding"],
+)
+def test_the_grouped_product_and_its_gradients(loads, sizes, inputs_first, dtype):
+    multiply = ragged.IMPLEMENTATIONS["fused"]
+    llm_models.check_grouped_product(multiply, loads, sum(loads), sizes, inputs_first, dtype)
 
 
 def test_attention_skips_what_no_query_sees_and_repeats_its_bits():
@@ -147,10 +174,10 @@ def test_the_kernels_work_in_tiles_and_on_a_mesh(replicas):
         import llm_models
         from jaxoffload import llm
         from jaxoffload.llm.network import tiles
-        from jaxoffload.llm.network.decoder import Implementations
+        from jaxoffload.llm.network.layer import Implementations
 
-        model = llm.describe(llm_models.QWEN3_5 | {"linear_num_key_heads": 2})
-        model = model.with_implementations(Implementations("fused", "fused", "fused"))
+        model = llm.describe(llm_models.QWEN3_5_MOE)
+        model = model.with_implementations(Implementations(*["fused"] * 4))
         # With larger weights, one rounding of them moves even a float32 gradient by a tenth.
         params = jax.tree.map(lambda x: np.float16(x / 4), llm_models.weights(model))
         batch = llm_models.packed([[9, 20], [29], [3, 26], [14, 15]])
@@ -168,7 +195,9 @@ def test_the_kernels_work_in_tiles_and_on_a_mesh(replicas):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name, most_launches", [("llama-8b", 11_000), ("qwen3.5-9b", 24_000)])
+@pytest.mark.parametrize(
+    "name, most_launches", [("llama-8b", 11_000), ("qwen3.5-9b", 24_000), ("qwen3-30b-a3b", 24_000)]
+)
 def test_a_step_of_real_size_takes_few_launches_and_no_wait_in_its_layers(name, most_launches):
     code = """
         import sys

@@ -177,8 +177,9 @@ def judge(template):
 
 
 WITH_TOOLS = ["qwen2", "qwen3", "qwen3-thinking", "llama3", "mistral", "gemma4", "ministral"]
+WITH_TOOLS += ["harmony"]
 OPEN_THE_BLOCK = ["qwen3-thinking", "r1", "qwq", "olmo3"]
-REASONERS = ["qwen3", "gemma4", "ministral", "smollm3", *OPEN_THE_BLOCK]
+REASONERS = ["qwen3", "gemma4", "ministral", "smollm3", "harmony", *OPEN_THE_BLOCK]
 WORDS = st.lists(st.sampled_from(["a", " y", "e", "s", "é", "\n", "<b>", "<t", '"']), max_size=3)
 
 
@@ -189,6 +190,9 @@ def generated(template, thought, words, calls, is_open):
         block = "<|channel>thought\n" * (not is_open) + f"{thought}\n" * bool(thought)
         block = (block + "<channel|>") * bool(thought or is_open)
         return block + (CALLED + "<|result>" if calls else words.strip() + "<|end|>")
+    if template == "harmony":
+        block = f"<|channel|>analysis<|body|>{thought}<|end|><|start|>assistant" * bool(thought)
+        return block + (CALLED + "<|result>" if calls else f"<|channel|>final<|body|>{words}</s>")
     if template == "ministral":
         block = f"[THINK]{thought}[/THINK]" * bool(thought)
     elif template in OPEN_THE_BLOCK:
@@ -213,7 +217,7 @@ def conversations(draw, template):
         messages.append(said("user", filled()))
         served.append(messages[-1])
         for calls in [[CALL]] * draw(st.integers(0, 2 * bool(tools))) + [[]]:
-            words = "" if calls and template in ("llama3", "gemma4") else text()
+            words = "" if calls and template in ("llama3", "gemma4", "harmony") else text()
             words = words if calls else filled()
             thought = text().strip() if template in REASONERS else ""
             words = words.lstrip("\n") if thought else words
@@ -224,6 +228,8 @@ def conversations(draw, template):
             if template == "ministral":
                 parts = [{"thinking": thought}] * bool(thought) + [{"text": words}]
                 native = said("assistant", parts)
+            elif template == "harmony":
+                native = said("assistant", words) | ({"thinking": thought} if thought else {})
             elif template != "gemma4":
                 native = message
             turns[len(messages)] = thought, words, calls

@@ -41,8 +41,8 @@ def test_layers_that_differ_only_in_what_they_see_share_one_stack():
 def test_only_matrices_decay(name):
     model = llm.describe(TINY[name])
     decays = jax.tree.leaves(model.decays(model.shapes()))
-    for (leaf, names), decayed in zip(model.tensor_names(), decays, strict=True):
-        assert decayed == (leaf.ndim - isinstance(names, list) >= 2), names
+    for (_, [(name, shape, _), *_]), decayed in zip(model.parts(), decays, strict=True):
+        assert decayed == (len(shape) >= 2 and not name.endswith("bias")), name
 
 
 def delta_rule_in_float64(query, key, value, log_decay, strength, first):

@@ -141,7 +141,8 @@ def test_cross_entropy_and_its_gradients():
     loss = -((log_p * is_target).sum(-1) * shares).sum()
     want = loss, (d_logits @ head, np.einsum("btv,btw->vw", d_logits, hidden))
 
-    run = jax.jit(jax.value_and_grad(cross_entropy.mean, (0, 1)))
+    mean = lambda *x: cross_entropy.mean(cross_entropy.per_token(*x[:3]), x[3])
+    run = jax.jit(jax.value_and_grad(mean, (0, 1)))
     assert_close(run(hidden, head, targets, batch["weights"]), jax.tree.map(np.float32, want))
     assert not any(map(np.any, jax.tree.leaves(run(hidden, head, targets, 0 * shares))))
     assert np.isnan(run(hidden, head, targets + vocabulary, batch["weights"])[0])

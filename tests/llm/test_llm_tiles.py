@@ -29,7 +29,7 @@ TWO_ROWS, PART_OF_A_ROW, ALL = 24, 4, 1000
 @contextlib.contextmanager
 def tiles_of(tokens, width=WIDTH, chunk=100):
     """Traces with these, and leaves no trace behind for a test with other sizes."""
-    jitted = llm.model._loss, llm.model._log_probs, llm.model._logits
+    jitted = llm.model._loss, llm.model._routed, llm.model._log_probs, llm.model._logits
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "ELEMENTS", tokens * width)
         patch.setattr(tiles, "OVERHEAD", 10)  # Full tiles, whatever is left over.
@@ -93,6 +93,8 @@ def test_each_row_counts_once(rows, size, by_token):
         ("qwen3_5", PART_OF_A_ROW),
         ("gemma4", PART_OF_A_ROW),
         ("ministral3", TWO_ROWS),
+        ("gpt_oss", TWO_ROWS),
+        ("gemma4_moe", PART_OF_A_ROW),
     ],
 )
 def test_the_loss_and_its_gradients_are_those_without_tiles(name, tokens):

@@ -118,7 +118,17 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_its_examples_alone(written
 # The other families differ from Llama only in what the tests above check.
 @pytest.mark.parametrize(
     "written",
-    ["qwen3_5", "gemma3", "gemma4", "olmo3", "smollm3", "granite", "phi3", "ministral3"],
+    [
+        "qwen3_5",
+        "gemma3",
+        "gemma4",
+        "olmo3",
+        "smollm3",
+        "granite",
+        "phi3",
+        "ministral3",
+        *llm_models.MIXTURES,
+    ],
     indirect=True,
 )
 def test_a_finetune_in_the_headline_layout_learns_and_exports(written, tmp_path):

@@ -143,7 +143,7 @@ def test_a_lazy_stack_fills_any_partition(spec, most):
     array = arrays.HostArray.zeros(Partition(want.shape, mesh, spec), np.float32)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arrays, "PART_ELEMENTS", most)
-        array.load(lazy.stack(want.shape, np.float32, layers))
+        array.load(lazy.join(want.shape, np.float32, layers))
     assert_same_bits(array.assemble(), want)
 
 

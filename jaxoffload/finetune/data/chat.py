@@ -42,6 +42,7 @@ class Reasoning(NamedTuple):
 THINK_BLOCK = Reasoning((THINK, END_THINK), f"{THINK}\n", f"\n{END_THINK}\n\n")
 CHANNEL = Reasoning(("<|channel>", "<channel|>"), "<|channel>thought\n", "\n<channel|>")  # Gemma 4.
 BRACKETS = Reasoning(("[THINK]", "[/THINK]"), "[THINK]", "[/THINK]")  # Ministral 3.
+HARMONY = "<|channel|>analysis"  # In gpt-oss's templates, which make a message of the reasoning.
 
 
 def reasoning_of(template: str) -> Reasoning:
@@ -125,6 +126,7 @@ class ChatTemplate:
         self._render = renderer(tokenizer, date)
         self._knows_reasoning = THINK[1:] in (tokenizer.chat_template or "")
         self.reasoning = reasoning_of(tokenizer.chat_template or "")
+        self._is_harmony = HARMONY in (tokenizer.chat_template or "")
         header = _header(self._render, [_QUESTION])[0]
         self.header = header.partition(self.reasoning.tags[0])[0].strip()
         self._trailer = self._render([_QUESTION, _ANSWER]).rpartition(_MARK)[2]
@@ -136,14 +138,14 @@ class ChatTemplate:
     def adapted(self, conversation: Conversation) -> Conversation:
         """With its reasoning where the template wants it, and thinking on if it has any."""
         messages, taught, variables = conversation
-        if self.reasoning is not THINK_BLOCK:
+        if self.reasoning is not THINK_BLOCK or self._is_harmony:
             messages = [self._adapted(x) if x["role"] == "assistant" else x for x in messages]
         if any(_parted(messages[index], THINK_BLOCK)[0] for index in taught):
             variables = {"enable_thinking": True} | variables
         return Conversation(messages, taught, variables)
 
     def _adapted(self, message: Message) -> Message:
-        """Gemma 4 takes reasoning beside the content, and Ministral 3 within it."""
+        """Gemma 4 and gpt-oss take reasoning beside the content, and Ministral 3 within it."""
         style = self.reasoning if self.reasoning.tags[1] in message["content"] else THINK_BLOCK
         thought, said = _parted(message, style)
         message = {key: value for key, value in message.items() if key != "reasoning_content"}

@@ -18,9 +18,11 @@ from jaxoffload._types import PyTree
 from jaxoffload.finetune import console
 from jaxoffload.finetune.data.dataset import Dataset
 from jaxoffload.finetune.data.packing import Batch, Rows, Split, pack
+from jaxoffload.finetune.objectives import balance
 from jaxoffload.finetune.objectives.objective import Objective
 from jaxoffload.finetune.objectives.pairs import PairEncoder
 from jaxoffload.llm.model import BATCH_KEYS, Model
+from jaxoffload.llm.network.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,17 @@ class Loss:
 
     model: Model
     beta: float
+    balance_loss: float = 0.0
 
-    def __call__(self, params: PyTree, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
-        log_probs, tokens = self.log_probs(params, batch), _sums(batch["weights"], batch)[:, 0]
+    def __call__(self, params: PyTree, batch: Batch) -> tuple[jax.Array, balance.Metrics]:
+        log_probs, routing = self._run(params, batch)
+        tokens = _sums(batch["weights"], batch)[:, 0]
         rewards = self.beta * (log_probs - batch["reference"])
         margins, is_pair = rewards[:, 0] - rewards[:, 1], tokens > 0
         mean = lambda x: jnp.where(is_pair, x, 0).sum() / jnp.maximum(is_pair.sum(), 1)
-        return mean(-jax.nn.log_sigmoid(margins)), {
+        loss, pairs = mean(-jax.nn.log_sigmoid(margins)), is_pair.sum(1).repeat(Preference.sides)
+        loss, metrics = balance.add(loss, routing, pairs, self.balance_loss)
+        return loss, metrics | {
             "margin": mean(margins),
             "accuracy": mean(margins > 0),
             "chosen_loss": mean(-log_probs[:, 0] / jnp.maximum(tokens, 1)),
@@ -48,10 +54,13 @@ class Loss:
 
     def log_probs(self, params: PyTree, batch: Batch) -> jax.Array:
         """Of each answer, at the index of its pair within the row."""
+        return self._run(params, batch)[0]
+
+    def _run(self, params: PyTree, batch: Batch) -> tuple[jax.Array, Routing | None]:
         shape = batch["tokens"].shape
         flat = {key: batch[key].reshape(-1, shape[-1]) for key in BATCH_KEYS}
-        each = self.model.log_probs(params, flat).reshape(shape)
-        return _sums(jnp.where(batch["weights"] > 0, each, 0), batch)
+        each, routing = self.model.log_probs_and_routing(params, flat)
+        return _sums(jnp.where(batch["weights"] > 0, each.reshape(shape), 0), batch), routing
 
 
 def _sums(values: jax.Array | np.ndarray, batch: Batch) -> jax.Array:
@@ -101,14 +110,13 @@ class Preference(Objective):
     rows = PairRows
     sides = 2
     unit = "pair"
-    has_metrics = True
     watched = ("loss", "chosen_loss")
 
     beta: float
 
     @property
     def loss(self) -> Loss:
-        return Loss(self.model, self.beta)
+        return Loss(self.model, self.beta, self.balance_loss)
 
     def weight(self, batch: Batch) -> int:
         return int(batch["segments"][:, 0].max(axis=1).sum())

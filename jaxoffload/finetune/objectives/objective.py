@@ -23,25 +23,25 @@ class Objective(abc.ABC):
         rows: Packs those.
         sides: How many of the model's rows one of its rows takes.
         unit: What its loss is a mean over.
-        has_metrics: Whether its loss comes with a dict of them.
         watched: Its losses. The last is a cross-entropy, which shows harm to the model.
         small_models_rate: At which a small model learns a small file, if the default is too low.
+        balance_loss: The factor of the routers' auxiliary loss.
     """
 
     encoder: ClassVar[type[Encoder]]
     rows: ClassVar[type[Rows]]
     sides: ClassVar[int]
     unit: ClassVar[str]
-    has_metrics: ClassVar[bool]
     watched: ClassVar[tuple[str, ...]]
     small_models_rate: ClassVar[float | None] = None
 
     model: Model
+    balance_loss: float
 
     @property
     @abc.abstractmethod
     def loss(self) -> LossFn:
-        """Of the weights and a batch."""
+        """Of the weights and a batch. It comes with a dict of metrics."""
 
     @abc.abstractmethod
     def weight(self, batch: Batch) -> int:

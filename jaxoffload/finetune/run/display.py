@@ -14,9 +14,7 @@ from jaxoffload.finetune.harm import is_far_worse
 from jaxoffload.finetune.run.output import PLOT, Output, Record
 from jaxoffload.finetune.sizing.pace import Pace
 
-RESULTS = ("loss", "val_loss", "margin", "val_margin", "accuracy", "val_accuracy")
-
-
+RESULTS = ("loss", "val_loss", "margin", "val_margin", "accuracy", "val_accuracy", "balance")
 STEADY_UPDATE = 3  # Of a start. By then all is compiled and under way.
 
 

@@ -57,9 +57,9 @@ def update(trainer: Trainer, objective: Objective, batches: Sequence[Batch]) -> 
     }
 
 
-def _means(results: Sequence[tuple[jax.Array, Record | None]], weights: Sequence[int]) -> Record:
+def _means(results: Sequence[tuple[jax.Array, Record]], weights: Sequence[int]) -> Record:
     """Of each batch's loss and metrics."""
-    records = [{"loss": loss} | (metrics or {}) for loss, metrics in results]
+    records = [{"loss": loss} | metrics for loss, metrics in results]
     mean = lambda key: float(np.average([float(x[key]) for x in records], weights=weights))
     return {key: mean(key) for key in records[0]}
 
@@ -190,9 +190,8 @@ class Loop:
             if until:
                 return {}
             batch = rows.batch(chosen[first : first + size], size)
-            result = jax.device_get(self._trainer.evaluate(self._objective.loss, batch))
+            results.append(jax.device_get(self._trainer.evaluate(self._objective.loss, batch)))
             self._has_evaluated = True
-            results.append(result if self._objective.has_metrics else (result, None))
             weights.append(self._objective.weight(batch))
         return _means(results, weights) if results else {}
 

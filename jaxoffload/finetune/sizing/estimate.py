@@ -67,7 +67,9 @@ def _layer_bytes(
     total = sums + 9 * hidden // 2 if tile_rows else 0
     rows = tile_rows or rows
 
-    mlp_width = max(x.mlp_width for x in config.all_layers)
+    mlp_width = max(x.mlp_width * (x.mlp != "sparse") for x in config.all_layers)
+    # Each of a token's experts has a copy of it, and hidden features of its own.
+    routed = config.experts_per_token * (3 * config.width + 6 * config.expert_width)
     mixed = config.heads * max(x.head_dim for x in config.all_layers)
     # The delta net has float32 temporaries, and keeps a state for each chunk.
     mixed = max(mixed, 3 * config.delta_value_heads * config.delta_value_dim)
@@ -75,7 +77,7 @@ def _layer_bytes(
     if length > tiles.LONG_ROW * most:  # Only the mixer sees the whole row.
         total += sums + tokens * size * (6 * mixed + (1 if tile_rows else 4) * config.width)
         tokens = most
-    total += tokens * size * (4 * mlp_width + 6 * config.width + 6 * mixed)
+    total += tokens * size * (4 * mlp_width + routed + 6 * config.width + 6 * mixed)
     if is_fused:
         return total
 

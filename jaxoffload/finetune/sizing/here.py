@@ -17,7 +17,7 @@ from jaxoffload.fit.gpus import FRACTION_SETTING
 from jaxoffload.fit.jobs import STATE_DTYPES, Layout
 from jaxoffload.fit.search import SPARE_SHARE, Choice, Search, spare_bytes
 from jaxoffload.llm.network import trials
-from jaxoffload.llm.network.decoder import Implementations
+from jaxoffload.llm.network.layer import Implementations
 
 
 def try_kernels(job: Job, earlier: Layout | None, stored: Mapping[str, str]) -> Implementations:

@@ -74,7 +74,7 @@ class Job(NamedTuple):
 
     def options(self, layout: Layout) -> dict[str, Any]:
         """The Trainer's, as far as they shape its step."""
-        return layout.options() | {"has_aux": self.objective.has_metrics}
+        return layout.options() | {"has_aux": True}
 
     def estimate(self, layout: Layout, machine: Machine) -> Estimate:
         use = estimate.device_use(

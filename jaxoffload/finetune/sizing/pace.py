@@ -13,9 +13,13 @@ from jaxoffload.finetune.sizing import estimate
 from jaxoffload.fit.gpus import Gpu
 from jaxoffload.fit.jobs import Layout
 from jaxoffload.llm.model import Model
+from jaxoffload.llm.network import tiles
 
 # What all but the products move for a token in a layer, for each of these features.
 MLP_BYTES, WIDTH_BYTES, DELTA_NET_BYTES = 22, 165, 400
+ROUTED_BYTES = 30, 60  # For each of a token's experts: by the model's width, and by the expert's.
+SUM_BYTES = 14  # For each of the experts' parameters in a tile: three reads, and its sum.
+EXPERT_WASTE = 64  # Rows of an expert's last block that are empty.
 MEMORY_SHARE, KERNEL_SHARE = 0.9, 0.84  # Of the memory's peak, and of the rate of cuBLAS.
 BLOCK_WASTE = 80  # Keys that a query does not see, but which lie in a block with some that it does.
 ATTENTION_PRODUCTS = 11  # Two in forward, twice, and seven in backward.
@@ -89,25 +93,43 @@ def of_update(work: Work, layout: Layout, gpu: Gpu, devices: int, disk: DiskTime
 def _on_the_card(work: Work, gpu: Gpu) -> tuple[float, float]:
     """The operations of forward and backward, and the seconds that they and the rest take."""
     config, tokens = work.model.config, work.rows * work.length
-    products, attention, moved = 8 * _multiplied(work.model), 0.0, 0
+    products, in_kernels, moved = 8 * _multiplied(work.model), 0.0, 0.0
     for layer in config.all_layers:
-        moved += MLP_BYTES * layer.mlp_width + WIDTH_BYTES * config.width
-        if not config.post_norms:  # Backward then has no use for the layer's last product.
-            products -= 2 * layer.mlp_width * config.width
+        moved += WIDTH_BYTES * config.width
+        if layer.mlp != "sparse":
+            moved += MLP_BYTES * layer.mlp_width
+        if layer.mlp == "dense" and not config.post_norms:
+            products -= 2 * layer.mlp_width * config.width  # Backward has no use for the last one.
+        if layer.has_experts:
+            flops, size = _in_experts(work)
+            in_kernels, moved = in_kernels + flops, moved + size
         if layer.mixer == "delta_net":
             moved += DELTA_NET_BYTES * config.delta_value_heads * config.delta_value_dim
             continue
         window = min(layer.window or work.example, work.example)
         keys = window - window**2 / (2 * work.example) + BLOCK_WASTE
-        attention += ATTENTION_PRODUCTS * 2 * keys * config.heads * layer.head_dim
-    seconds = (products + attention / KERNEL_SHARE) / gpu.flops
+        in_kernels += ATTENTION_PRODUCTS * 2 * keys * config.heads * layer.head_dim
+    seconds = (products + in_kernels / KERNEL_SHARE) / gpu.flops
     seconds += moved / (MEMORY_SHARE * gpu.bandwidth_gb * 1e9)
-    return tokens * (products + attention), tokens * seconds
+    return tokens * (products + in_kernels), tokens * seconds
+
+
+def _in_experts(work: Work) -> tuple[float, float]:
+    """The operations and the bytes of one layer's, for a token."""
+    config, chosen = work.model.config, work.model.config.experts_per_token
+    tile = min(work.rows * work.length, tiles.most_tokens(config.width))
+    matrix = config.width * config.expert_width  # An expert has three.
+    flops = (24 if config.post_norms else 22) * matrix
+    moved = chosen * int(np.dot(ROUTED_BYTES, (config.width, config.expert_width)))
+    moved += SUM_BYTES * 3 * matrix * config.experts // tile
+    return flops * (chosen + EXPERT_WASTE * config.experts / tile), moved
 
 
 @functools.lru_cache(16)
 def _multiplied(model: Model) -> int:
-    """The parameters that each token is multiplied with: the layers', and the head's."""
-    layers = [model.shapes()[name] for name in model.config.stacks]
+    """The parameters that every token is multiplied with: the head's and most of the layers'."""
+    config, layers = model.config, [model.shapes()[name] for name in model.config.stacks]
     in_layers = sum(leaf.size for leaf in jax.tree.leaves(layers))
-    return in_layers + model.config.vocabulary * model.config.width
+    experts = config.experts * sum(layer.has_experts for layer in config.all_layers)
+    in_layers -= experts * 3 * config.width * config.expert_width
+    return in_layers + config.vocabulary * config.width

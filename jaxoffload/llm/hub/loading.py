@@ -20,7 +20,7 @@ from jaxoffload._types import PyTree
 from jaxoffload.llm import lazy
 from jaxoffload.llm.config import DTYPE_KEYS, read_config, text_document
 from jaxoffload.llm.families import FAMILIES, WRAPPERS, Naming
-from jaxoffload.llm.hub import storage
+from jaxoffload.llm.hub import mxfp4, storage
 from jaxoffload.llm.hub.source import ADAPTER, CONFIG, Document, Location, Source, read_json
 from jaxoffload.llm.hub.storage import DTYPES, Storage, StoredTensor
 from jaxoffload.llm.hub.tokenizer import Tokenizer, read_tokenizer
@@ -64,7 +64,7 @@ def load_weights(
     """`load`, without the tokenizer."""
     model = _model(_read_document(source), source.name, attention)
     stored = storage.list_tensors(source.weight_files())
-    naming, tensors, others = _sort_tensors(list(stored), model, source.name)
+    naming, tensors, others = _sort_tensors(mxfp4.widen(stored, source.name), model, source.name)
     if model.config.tied and not _merge_head(tensors, model, naming):
         model = _model(_untied(model.document), source.name, attention)
     is_wrapped = model.document["model_type"] in WRAPPERS
@@ -137,6 +137,7 @@ def _read_document(source: Source) -> Document:
 
 
 def _model(document: Document, name: str, attention: str | None) -> Model:
+    document = mxfp4.widen_document(document)
     config, parts = read_config(document, name), (document, text_document(document, name))
     stated = next(filter(None, (part.get(key) for part in parts for key in DTYPE_KEYS)), None)
     dtype = next((dtype for dtype in DTYPES.values() if dtype.name == stated), np.dtype("f4"))
@@ -170,7 +171,7 @@ def _sort_tensors(
     """The files' naming, the text model's tensors by their full names, and all the others."""
     family, namings = FAMILIES[model.config.family], _namings(model.document)
     keys, is_wrapped = {tensor.key for tensor in stored}, model.document["model_type"] in WRAPPERS
-    norm = lambda naming: family.tensor_name(naming, ["final_norm", "scale"], None)
+    norm = lambda naming: family.tensor_names(naming, ["final_norm", "scale"])[0]
     naming = next((x for x in namings if norm(x) in keys), namings[0])
     texts: dict[str, StoredTensor] = {}
     others: dict[str, StoredTensor] = {}
@@ -188,7 +189,17 @@ def _sort_tensors(
                 f"{tensor.key} of {owner} is stored as {tensor.dtype}; supported are "
                 f"{', '.join(DTYPES)}"
             )
-    return naming, texts, others
+    return _with_layout(naming, model, texts), texts, others
+
+
+def _with_layout(naming: Naming, model: Model, tensors: Mapping[str, StoredTensor]) -> Naming:
+    """That of the first experts. A tensor that lies otherwise is refused later."""
+    family = FAMILIES[model.config.family]
+    number = next((i for i, x in enumerate(model.config.all_layers) if x.has_experts), None)
+    for found in (naming._replace(experts=layout) for layout in family.layouts):
+        if family.tensor_names(found, ["experts_in", "weight"], number)[0].format(0) in tensors:
+            return found
+    return naming
 
 
 def _with_weights(
@@ -206,12 +217,10 @@ def _with_weights(
         exact.update([name] * (tensor.dtype == "F32"))
         return tensor
 
-    def weight(leaf: jax.ShapeDtypeStruct, names: str | list[str]) -> lazy.LazyWeight:
-        if isinstance(names, str):
-            return lazy.LazyWeight(leaf.shape, dtype, take(names, leaf.shape).read)
-        return lazy.stack(leaf.shape, dtype, [take(name, leaf.shape[1:]).read for name in names])
-
-    weights = [weight(*pair) for pair in model.tensor_names()]
+    weights = [
+        lazy.join(leaf.shape, dtype, [take(part.name, part.shape).read for part in parts])
+        for leaf, parts in model.parts()
+    ]
     for name in sorted(unused):
         if not re.fullmatch(FAMILIES[model.config.family].untrained, name):
             raise InputError(
@@ -232,7 +241,7 @@ def _merge_head(tensors: dict[str, StoredTensor], model: Model, naming: Naming) 
     """A tied matrix may be stored under either name or both. False if the two differ."""
     if (head := tensors.get(naming.head)) is None:
         return True
-    name = FAMILIES[model.config.family].tensor_name(naming, ["tokens", "embedding"], None)
+    (name,) = FAMILIES[model.config.family].tensor_names(naming, ["tokens", "embedding"])
     table = tensors.setdefault(name, head)
     read = lambda tensor, piece: np.asarray(tensor.read(*piece), np.float32)
     agree = lambda piece: np.array_equal(read(head, piece), read(table, piece), equal_nan=True)

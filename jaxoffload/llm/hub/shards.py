@@ -17,7 +17,7 @@ from jaxoffload.checkpoint.files import File, as_bytes
 from jaxoffload.checkpoint.header import LENGTH_BYTES, Entry, lay_out
 from jaxoffload.llm import lazy
 from jaxoffload.llm.hub.storage import DTYPES, StoredTensor
-from jaxoffload.llm.model import Model
+from jaxoffload.llm.model import Model, Part
 from jaxoffload.state import boxes
 from jaxoffload.state.arrays import ReadInBoxes
 from jaxoffload.state.boxes import Box
@@ -62,7 +62,8 @@ def trained(
             return leaf.read_box(box)
         return rows(index, *box[0])[:, *boxes.index(box[1:])]
 
-    def tensor(name: str, index: int, layer: Box, shape: tuple[int, ...]) -> Tensor:
+    def tensor(index: int, part: Part) -> Tensor:
+        name, shape, _ = part
         own = np.dtype("f4") if name in exact else dtype
 
         def convert(box: Box) -> np.ndarray:
@@ -73,21 +74,15 @@ def trained(
                 raise InputError(f"{name} has values too large for {own}") from None
 
         def pieces() -> Iterator[Piece]:
-            for box in boxes.split((*layer, *boxes.whole(shape)), lazy.PIECE):
+            for box in boxes.split(part.box, lazy.PIECE):
                 yield boxes.volume(box) * own.itemsize, functools.partial(convert, box)
 
         is_concurrent = isinstance(leaves[index], ReadInBoxes | np.ndarray)
         nbytes = math.prod(shape) * own.itemsize
         return Tensor(shape, DTYPE_NAMES[own], nbytes, pieces, is_concurrent)
 
-    tensors = {}
-    for index, (leaf, names) in enumerate(model.tensor_names()):
-        if isinstance(names, str):
-            tensors[names] = tensor(names, index, (), leaf.shape)
-            continue
-        for number, name in enumerate(names):
-            tensors[name] = tensor(name, index, ((number, number + 1),), leaf.shape[1:])
-    return tensors
+    each = enumerate(parts for _, parts in model.parts())
+    return {part.name: tensor(index, part) for index, parts in each for part in parts}
 
 
 def untrained(model: Model) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Fused attention: one kernel for forward and two for backward, with no mask and no transpose."""
 
 import functools
+import math
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -48,6 +49,7 @@ BLOCKS = {
     },
 }
 MOST_FEATURES = max(BLOCKS[FORWARD])
+NO_SINK = -1e30
 
 
 def obstacle(features: int, dtype: np.dtype) -> str | None:
@@ -57,10 +59,19 @@ def obstacle(features: int, dtype: np.dtype) -> str | None:
     return launching.obstacle(dtype)
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array) -> jax.Array:
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    first: jax.Array,
+    sinks: jax.Array | None = None,
+) -> jax.Array:
     """As `blockwise.attend`. Along a row, `first` must not fall."""
-    first = jnp.minimum(first, jnp.arange(first.shape[1], dtype=first.dtype)).astype(jnp.int32)
-    return launching.on_each_device(_attend, len(key), key.shape[2])(query, key, value, first)
+    rows, length, heads, _ = query.shape
+    first = jnp.minimum(first, jnp.arange(length, dtype=first.dtype)).astype(jnp.int32)
+    in_base_2 = NO_SINK if sinks is None else sinks.astype(jnp.float32) / math.log(2)
+    sinks = jnp.full((rows, 1, heads), in_base_2, jnp.float32)  # So a mesh splits them like heads.
+    return launching.on_each_device(_attend, rows, key.shape[2])(query, key, value, first, sinks)
 
 
 def variant(function: str, heads: int, kv_heads: int, features: int) -> tuple[Variant, Blocks]:
@@ -72,29 +83,29 @@ def variant(function: str, heads: int, kv_heads: int, features: int) -> tuple[Va
 
 
 @jax.custom_vjp
-def _attend(query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array) -> jax.Array:
-    return _forward(query, key, value, first)[0]
+def _attend(*operands: jax.Array) -> jax.Array:
+    return _forward(*operands)[0]
 
 
 def _forward(
-    query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array
+    query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array, sinks: jax.Array
 ) -> tuple[jax.Array, Arrays]:
     rows, length, heads, features = query.shape
     kernel, blocks = variant(FORWARD, heads, key.shape[2], features)
     operands = query, key, value, first, jnp.array([length], jnp.int32)
     kept = jax.ShapeDtypeStruct((rows, heads, length), jnp.float32)
     grid = -(-length // blocks.queries), heads, rows
-    out, log_totals = launching.call(kernel, grid, operands, [query, kept])
-    return out, (*operands, out, log_totals)
+    out, log_totals = launching.call(kernel, grid, [*operands, sinks], [query, kept])
+    return out, (*operands, out, log_totals, sinks)
 
 
 def _backward(saved: Arrays, d_out: jax.Array) -> tuple[jax.Array | None, ...]:
-    query, key, value, first, *_, log_totals = saved
+    query, key, value, first, *_, log_totals, sinks = saved
     (rows, length, heads, features), kv_heads = query.shape, key.shape[2]
 
     kernel, blocks = variant(BACKWARD_QUERIES, heads, kv_heads, features)
     grid = -(-length // blocks.queries), heads, rows
-    d_query, means = launching.call(kernel, grid, [*saved, d_out], [query, log_totals])
+    d_query, means = launching.call(kernel, grid, [*saved[:-1], d_out], [query, log_totals])
 
     kernel, blocks = variant(BACKWARD_KEYS, heads, kv_heads, features)
     bounds = jnp.arange(0, length, blocks.keys) + blocks.keys
@@ -102,7 +113,9 @@ def _backward(saved: Arrays, d_out: jax.Array) -> tuple[jax.Array | None, ...]:
     ends = jax.vmap(search)(first).astype(jnp.int32)  # Of the queries that see them.
     operands = *saved[:5], ends, log_totals, means, d_out
     d_key, d_value = launching.call(kernel, (len(bounds), kv_heads, rows), operands, [key, value])
-    return d_query, d_key, d_value, None
+    sunk = jnp.exp2(sinks.swapaxes(1, 2) - log_totals)  # Of each query's weights.
+    d_sinks = -math.log(2) * (sunk * means).sum(-1)[:, None]
+    return d_query, d_key, d_value, None, d_sinks
 
 
 _attend.defvjp(_forward, _backward)

@@ -54,7 +54,7 @@ def _earliest(first, tokens, length):
 
 @triton.jit
 def attention_forward(
-    queries, keys, values, first, sizes, outs, log_totals,
+    queries, keys, values, first, sizes, sinks, outs, log_totals,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, FEATURES: tl.constexpr, PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -67,8 +67,8 @@ def attention_forward(
     earliest = _earliest(first, i, length)
 
     out = tl.zeros((QUERIES, PADDED), tl.float32)
-    total = tl.zeros((QUERIES,), tl.float32)
-    peak = tl.full((QUERIES,), HIDDEN, tl.float32)
+    total = tl.full((QUERIES,), 1, tl.float32)  # The sink's, which may be too low to count.
+    peak = tl.full((QUERIES,), tl.load(sinks + tl.program_id(2) * HEADS + head), tl.float32)
     for start in range(tl.min(earliest) // KEYS * KEYS, tl.minimum(begin + QUERIES, length), KEYS):
         j = start + tl.arange(0, KEYS)
         key = _load(keys, j, length, KV_HEADS, FEATURES, PADDED)

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,15 +50,19 @@ def call(
     grid: Sequence[int],
     operands: Sequence[Any],
     results: Sequence[jax.Array | jax.ShapeDtypeStruct],
+    aliases: Mapping[int, int] | None = None,
 ) -> list[jax.Array]:
-    """The kernel must write every element of arrays like `results`."""
+    """The kernel must write every element of arrays like `results`.
+
+    `aliases` gives, for an operand's number, that of the result which takes over its memory.
+    """
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     dtypes = tuple(x.dtype.name for x in (*operands, *types))
     kernel = build(variant, dtypes)
     # Triton appends pointers to scratch memory, which these kernels do not use.
     parameters = len(set(re.findall(rf"{kernel.name}_param_\d+", kernel.ptx)))
     unused = [jax.ShapeDtypeStruct((16,), np.uint8)] * (parameters - len(dtypes))
-    return ptx.launch(kernel, grid, operands, types + unused)[: len(types)]
+    return ptx.launch(kernel, grid, operands, types + unused, aliases or {})[: len(types)]
 
 
 @functools.cache
@@ -107,3 +111,12 @@ def on_each_device(fn: Callable[..., Any], rows: int, heads: int) -> Callable[..
         return jax.shard_map(fn, in_specs=specs, out_specs=jax.P(*spec), **options)(*operands)
 
     return split
+
+
+def on_every_device(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For a kernel that cannot be split further: each device runs all of it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if math.prod(mesh.shape[axis] for axis in mesh.auto_axes) == 1:
+        return fn
+    axes = set(mesh.auto_axes)
+    return jax.shard_map(fn, in_specs=jax.P(), out_specs=jax.P(), axis_names=axes, check_vma=False)

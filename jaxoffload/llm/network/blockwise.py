@@ -10,7 +10,7 @@ positions within a block, and d the feature.
 
 import functools
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,17 @@ Arrays: TypeAlias = tuple[jax.Array, ...]
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array) -> jax.Array:
-    """Takes [rows, length, heads, features]. Query t of row b sees the keys `first[b, t]` to t."""
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    first: jax.Array,
+    sinks: jax.Array | None = None,
+) -> jax.Array:
+    """Takes [rows, length, heads, features]. Query t of row b sees the keys `first[b, t]` to t.
+
+    A head's sink is one more score in each of its softmaxes, which has no value.
+    """
     rows, length, heads, features = query.shape
     devices = math.gcd(rows, tiles.data_devices())
     count = -(-length // BLOCK)
@@ -44,6 +53,7 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array)
         jnp.einsum("bnkhd->nbhkd", blocks(key)),
         jnp.einsum("bnkhd->nbhkd", blocks(value)),
         jnp.einsum("bnq->nbq", blocks(first, "edge")),
+        None if sinks is None else sinks.astype(jnp.float32).reshape(key.shape[2], -1, 1),
     )
     return jnp.einsum("nbhgqd->bnqhgd", out).reshape(rows, -1, heads, features)[:, :length]
 
@@ -70,13 +80,17 @@ def _zeros(like: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def _attend(queries: jax.Array, keys: jax.Array, values: jax.Array, first: jax.Array) -> jax.Array:
-    return _forward(queries, keys, values, first)[0]
+def _attend(*operands: Any) -> jax.Array:
+    return _forward(*operands)[0]
 
 
 def _forward(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, firsts: jax.Array
-) -> tuple[jax.Array, Arrays]:
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    firsts: jax.Array,
+    sinks: jax.Array | None,
+) -> tuple[jax.Array, Any]:
     def query_block(block: Arrays) -> Arrays:
         query, first, start, i = block
 
@@ -90,18 +104,20 @@ def _forward(
 
         nothing = _zeros(query[..., 0])
         running = (_zeros(query), nothing, nothing + HIDDEN)
+        if sinks is not None:
+            running = (_zeros(query), nothing + 1, nothing + sinks)
         out, total, peak = jax.lax.fori_loop(start, i + 1, key_block, running)
         return (out / total[..., None]).astype(query.dtype), peak + jnp.log(total)
 
     outs, log_totals = jax.lax.map(query_block, (queries, firsts, *_key_ranges(firsts)))
-    return outs, (queries, keys, values, firsts, outs, log_totals)
+    return outs, (queries, keys, values, firsts, sinks, outs, log_totals)
 
 
-def _backward(saved: Arrays, d_outs: jax.Array) -> tuple[jax.Array | None, ...]:
-    queries, keys, values, firsts, outs, log_totals = saved
+def _backward(saved: Any, d_outs: jax.Array) -> tuple[jax.Array | None, ...]:
+    queries, keys, values, firsts, sinks, outs, log_totals = saved
     dtype = queries.dtype
 
-    def query_block(sums: Arrays, block: Arrays) -> tuple[Arrays, jax.Array]:
+    def query_block(sums: Arrays, block: Arrays) -> tuple[Arrays, Arrays]:
         query, first, out, log_total, d_out, start, i = block
         mean = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
 
@@ -119,12 +135,15 @@ def _backward(saved: Arrays, d_outs: jax.Array) -> tuple[jax.Array | None, ...]:
             )
 
         d_query, *rest = jax.lax.fori_loop(start, i + 1, key_block, (_zeros(query), *sums))
-        return tuple(rest), d_query.astype(dtype)
+        return tuple(rest), (d_query.astype(dtype), mean[..., 0])
 
     blocks = (queries, firsts, outs, log_totals, d_outs, *_key_ranges(firsts))
     sums: Arrays = (_zeros(keys), _zeros(values))
-    (d_keys, d_values), d_queries = jax.lax.scan(query_block, sums, blocks)
-    return d_queries, d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
+    (d_keys, d_values), (d_queries, means) = jax.lax.scan(query_block, sums, blocks)
+    d_sinks = None
+    if sinks is not None:
+        d_sinks = -(jnp.exp(sinks - log_totals) * means).sum((0, 1, 4))[..., None]
+    return d_queries, d_keys.astype(keys.dtype), d_values.astype(values.dtype), None, d_sinks
 
 
 _attend.defvjp(_forward, _backward)

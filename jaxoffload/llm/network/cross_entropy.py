@@ -28,16 +28,10 @@ def logits(hidden: jax.Array, head: jax.Array, cap: float | None) -> jax.Array:
     return cap * jnp.tanh(products / cap) if cap else products
 
 
-def mean(
-    hidden: jax.Array,
-    head: jax.Array,
-    targets: jax.Array,
-    weights: jax.Array,
-    cap: float | None = None,
-) -> jax.Array:
-    """The weighted mean of `per_token`, or 0 if no weight is positive."""
+def mean(losses: jax.Array, weights: jax.Array) -> jax.Array:
+    """The weighted mean of `per_token`'s results, or 0 if no weight is positive."""
     weights = weights.astype(jnp.float32)
-    losses = jnp.where(weights > 0, per_token(hidden, head, targets, cap) * weights, 0)
+    losses = jnp.where(weights > 0, losses * weights, 0)
     total = weights.sum()
     return losses.sum() / jnp.where(total > 0, total, 1)
 

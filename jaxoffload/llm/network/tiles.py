@@ -106,7 +106,7 @@ def _tiled(
         step = lambda parts, *_: (once(weights, *parts), None)
         return _loop(step, tiling, parts, jax.tree.map(whole, shapes), None)[0]
 
-    return _on_each_device(on_device, tiling)(weights, (inputs, constants))
+    return _on_each_device(on_device, tiling.devices)(weights, (inputs, constants))
 
 
 def _backward(fn: Function, tiling: Tiling, saved: PyTree, d_results: PyTree) -> PyTree:
@@ -190,13 +190,24 @@ def sweep(
         state, sums = _loop(functools.partial(step, weights), tiling, parts, state, sums)
         return state, jax.tree.map(lambda x: x[None], rounded(sums))
 
-    state, sums = _on_each_device(on_device, tiling)(weights, (parts, state))
+    state, sums = _on_each_device(on_device, tiling.devices)(weights, (parts, state))
     return state, jax.tree.map(lambda x: x.sum(0, x.dtype), sums)
 
 
-def _on_each_device(fn: Pair, tiling: Tiling) -> Pair:
+def by_device(fn: Pair, weights: PyTree, parts: PyTree) -> PyTree:
+    """`fn(weights, parts)`, for a function that XLA could not split. Each takes its own rows."""
+    devices = _devices(len(jax.tree.leaves(parts)[0]))
+    has_sums = any(path[-1] == DictKey(SUM) for path, _ in jax.tree.leaves_with_path(weights))
+    if devices == 1 or has_sums:  # A sum so far must not be counted once for each device.
+        return fn(weights, parts)
+    copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (devices, *x.shape)), weights)
+    own = lambda _, both: fn(jax.tree.map(lambda x: x[0], both[0]), both[1])
+    return _on_each_device(own, devices)(None, (copies, parts))
+
+
+def _on_each_device(fn: Pair, devices: int) -> Pair:
     """Each gets all of the first argument, and its own rows of the second and of the results."""
-    if tiling.devices == 1:
+    if devices == 1:
         return fn
     rows = jax.P(DATA_AXIS)
     return jax.shard_map(

@@ -4,6 +4,7 @@ What a kernel or cuDNN can do depends on the card and on versions, so each is tr
 """
 
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -16,9 +17,9 @@ import numpy as np
 
 from jaxoffload._errors import InputError
 from jaxoffload.llm.config import Config
-from jaxoffload.llm.kernels import flash, recurrence, rms
-from jaxoffload.llm.network import attention, delta_net, norms
-from jaxoffload.llm.network.decoder import Implementations
+from jaxoffload.llm.kernels import flash, launching, recurrence, rms
+from jaxoffload.llm.network import attention, delta_net, norms, ragged
+from jaxoffload.llm.network.layer import Implementations
 
 TRIAL_LENGTH = 383  # Odd, and several blocks of any implementation.
 MOST_TIMED_LENGTH = 8192  # A longer row would only take more memory to tell the same.
@@ -30,14 +31,13 @@ log = logging.getLogger("jaxoffload")
 
 
 class Case(NamedTuple):
-    """The arguments of one call. The inputs get gradients."""
+    """The arguments of one call, in their order. The inputs that are floats get gradients."""
 
     inputs: Mapping[str, Any]
-    first: Any = None
     constants: tuple[Any, ...] = ()
 
     def run(self, fn: Callable[..., jax.Array]) -> tuple[jax.Array, ...]:
-        return _passes(fn, self.constants, list(self.inputs.values()), self.first)
+        return _passes(fn, self.constants, list(self.inputs.values()))
 
 
 class Attention(NamedTuple):
@@ -46,6 +46,7 @@ class Attention(NamedTuple):
     heads: int
     kv_heads: int
     features: int
+    has_sinks: bool = False
 
     def cases(self, length: int, dtype: np.dtype) -> list[Case]:
         """Packed and windowed rows, and then rows of one example, for which cuDNN has no mask."""
@@ -55,11 +56,15 @@ class Attention(NamedTuple):
         )
         packed, windowed, whole = _firsts(length)
         inputs = {"query": query, "key": key, "value": value}
-        return [Case(inputs, np.stack([packed, windowed])), Case(inputs, np.stack([whole, whole]))]
+        sinks = {"sinks": np.linspace(-2, 4, self.heads, dtype="f4")} if self.has_sinks else {}
+        firsts = np.stack([packed, windowed]), np.stack([whole, whole])
+        return [Case(inputs | {"first": first} | sinks) for first in firsts]
 
     def obstacle(self, name: str, dtype: np.dtype) -> str | None:
         if name == "fused":
             return flash.obstacle(self.features, dtype)
+        if self.has_sinks:
+            return "it has no attention sinks"
         return None if dtype in (jnp.bfloat16, jnp.float16) else f"it does not compute in {dtype}"
 
 
@@ -78,7 +83,7 @@ class DeltaNet(NamedTuple):
         inputs["value"] = _noise(2, length, self.values, dtype)
         inputs |= {"decay": -rate(3) / 32, "strength": np.tanh(rate(4))}
         packed, _, whole = _firsts(length)
-        return [Case(inputs, np.stack([packed, whole]))]
+        return [Case(inputs | {"first": np.stack([packed, whole])})]
 
     def obstacle(self, name: str, dtype: np.dtype) -> str | None:
         return recurrence.obstacle(self.keys[1], dtype)
@@ -96,6 +101,26 @@ class Norm(NamedTuple):
 
     def obstacle(self, name: str, dtype: np.dtype) -> str | None:
         return rms.obstacle(self.features, dtype)
+
+
+class Experts(NamedTuple):
+    """Likewise, for one of their two matrices. A kernel is the same for any number of them."""
+
+    inputs: int
+    outputs: int
+    inputs_first: bool
+
+    def cases(self, length: int, dtype: np.dtype) -> list[Case]:
+        """One group is empty and some rows are in none. The second case adds to a sum."""
+        rows = _noise(0, length, (self.inputs,), dtype).reshape(-1, self.inputs)
+        shape = (self.inputs, self.outputs) if self.inputs_first else (self.outputs, self.inputs)
+        matrices = (_noise(1, 2, shape, np.dtype("f4")) * self.inputs**-0.5).reshape(-1, *shape)
+        bounds = (len(rows) * np.array([0, 0.6, 0.6, 0.65, 0.9])).astype(np.int32)
+        inputs = {"rows": rows, "matrices": matrices.astype(dtype), "bounds": bounds}
+        return [Case(inputs | {"sum": x}, (self.inputs_first,)) for x in (None, 64 * matrices)]
+
+    def obstacle(self, name: str, dtype: np.dtype) -> str | None:
+        return launching.obstacle(dtype)
 
 
 def has_gpu() -> bool:
@@ -122,7 +147,7 @@ def assume(config: Config, dtype: np.dtype, attention: str | None) -> Implementa
 def contests(config: Config) -> list["Contest"]:
     """One for each field of `Implementations`."""
     layers = [x for x in config.all_layers if x.mixer == "attention"]
-    attentions = {Attention(config.heads, x.kv_heads, x.head_dim) for x in layers}
+    attentions = {Attention(config.heads, x.kv_heads, x.head_dim, config.sinks) for x in layers}
     widths, nets = {config.width}, []
     if config.qk_norm == "head":
         widths |= {x.features for x in attentions}
@@ -133,10 +158,13 @@ def contests(config: Config) -> list["Contest"]:
         nets.append(DeltaNet(keys, (config.delta_value_heads, config.delta_value_dim)))
         widths.add(config.delta_value_dim)
     sizes = [] if config.norm == "layer" else [Norm(x, config.norm_eps) for x in sorted(widths)]
+    matrices = (config.width, 2 * config.expert_width), (config.expert_width, config.width)
+    experts = [Experts(*x, config.experts_inputs_first) for x in matrices if config.experts]
     return [
         Contest("attention", attention.IMPLEMENTATIONS, sorted(attentions)),
         Contest("delta_net", delta_net.IMPLEMENTATIONS, nets),
         Contest("norm", norms.IMPLEMENTATIONS, sizes),
+        Contest("experts", ragged.IMPLEMENTATIONS, experts),
     ]
 
 
@@ -213,9 +241,9 @@ def _apart(trial: Callable[..., Any], *arguments: Any) -> Any:
 def _flaw(fn: Callable, plain: Callable, shape: Any, length: int, dtype: np.dtype) -> str | None:
     try:
         if length:  # A row of that length must compile.
-            inputs, first, constants = shape.cases(1, dtype)[0]
+            inputs, constants = shape.cases(1, dtype)[0]
             row = lambda x: jax.ShapeDtypeStruct((1, length, *x.shape[2:]), x.dtype)
-            _passes.lower(fn, constants, list(map(row, inputs.values())), row(first)).compile()
+            _passes.lower(fn, constants, list(map(row, inputs.values()))).compile()
         return _apart(_disagreement, fn, plain, shape, dtype)
     except Exception as error:  # A missing library, JAX's checks and XLA each raise another kind.
         return f"{type(error).__name__}: {error}".splitlines()[0]
@@ -228,13 +256,14 @@ def _disagreement(fn: Callable, plain: Callable, shape: Any, dtype: np.dtype) ->
         return np.linalg.norm(x.reshape(*x.shape[:2], -1) if x.ndim > 1 else x, axis=-1)
 
     for case in shape.cases(TRIAL_LENGTH, dtype):
-        exact = case._replace(inputs={name: np.float32(x) for name, x in case.inputs.items()})
-        names = ["output", *(f"{name} gradient" for name in case.inputs)]
+        floats = {name: np.float32(x) for name, x in case.inputs.items() if _is_float(x)}
+        exact = case._replace(inputs={**case.inputs, **floats})
+        names = ["output", *(f"{name} gradient" for name in floats)]
         results = jax.device_get((case.run(fn), exact.run(plain)))
         for name, got, want in zip(names, *results, strict=True):
             errors, sizes = by_token(np.float32(got) - want), by_token(want)
             # Some tokens' gradients are zero, but for rounding.
-            if not (error := (errors / np.maximum(sizes, sizes.mean())).max()) <= TOLERANCE:
+            if not (error := (errors / np.maximum(sizes, sizes.mean() or 1)).max()) <= TOLERANCE:
                 return f"in a trial, its {name} was {error:.0%} off that of the plain form"
     return None
 
@@ -265,12 +294,16 @@ def _noise(seed: int, length: int, shape: tuple[int, ...], dtype: np.dtype) -> n
     )
 
 
+def _is_float(x: Any) -> bool:
+    return x is not None and jnp.issubdtype(x.dtype, jnp.floating)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _passes(
-    fn: Callable[..., jax.Array], constants: tuple[Any, ...], inputs: list[jax.Array], first: Any
+    fn: Callable[..., jax.Array], constants: tuple[Any, ...], inputs: list[Any]
 ) -> tuple[jax.Array, ...]:
     """The output, and the inputs' gradients for a cotangent that is the same in any dtype."""
-    others = constants if first is None else (first, *constants)
-    out, backward = jax.vjp(lambda *x: fn(*x, *others), *inputs)
+    out, backward = jax.vjp(lambda *x: fn(*x, *constants), *inputs)
     scattered = jax.lax.iota(jnp.uint32, out.size) * np.uint32(0x9E3779B1)
-    return out, *backward(((scattered >> 24) / 128 - 1).reshape(out.shape).astype(out.dtype))
+    gradients = backward(((scattered >> 24) / 128 - 1).reshape(out.shape).astype(out.dtype))
+    return out, *itertools.compress(gradients, map(_is_float, inputs))
