@@ -53,7 +53,8 @@ add_library(pipeline STATIC cpp/cuda/driver.cc cpp/cuda/pipeline.cc)
 target_link_libraries(pipeline PUBLIC kernel ${CMAKE_DL_LIBS})
 
 add_library(direct STATIC cpp/cuda/device.cc cpp/cuda/host_driver.cc cpp/direct/disk.cc
-                          cpp/direct/fence.cc cpp/direct/lane.cc cpp/direct/link.cc cpp/direct/sum.cc)
+                          cpp/direct/fence.cc cpp/direct/handover.cc cpp/direct/lane.cc
+                          cpp/direct/link.cc cpp/direct/sum.cc)
 target_link_libraries(direct PUBLIC pipeline)
 
 if(NOT SKBUILD)

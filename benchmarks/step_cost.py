@@ -6,10 +6,9 @@ The counts are simulated, and the seconds are modelled for an RTX 4090.
 """
 
 import argparse
-import functools
 import re
 from collections import Counter
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -54,7 +53,7 @@ def measure(document: dict[str, Any], attention: str, batch: dict[str, np.ndarra
     others = "fused" if attention == "fused" else "plain"
     model = llm.describe(document).with_implementations(Implementations(attention, *[others] * 3))
     shapes = model.shapes(jnp.bfloat16)
-    with mock.patch.object(routing, "sort", functools.partial(_sort_at_random, routing.sort)):
+    with routed_at_random():
         step = jit_for("gpu")(jax.value_and_grad(model.loss)).lower(shapes, batch).compile()
     with simulator.setting("skips", True):
         params = jax.block_until_ready(jax.tree.map(jnp.zeros_like, shapes))
@@ -67,11 +66,16 @@ def measure(document: dict[str, Any], attention: str, batch: dict[str, np.ndarra
     return Cost(Counter(counts), seconds)
 
 
-def _sort_at_random(sort: Callable, choices: jax.Array, experts: int) -> tuple[Any, jax.Array]:
+def routed_at_random() -> AbstractContextManager[object]:
     """With the arithmetic skipped, no router chooses. Some experts get ten times another's rows."""
-    rng = np.random.default_rng(0)
-    loads = rng.multinomial(choices.size, rng.dirichlet([4] * experts))
-    return sort(choices, experts)[0], jnp.asarray(np.cumsum([0, *loads]), jnp.int32)
+    sort = routing.sort
+
+    def sort_at_random(choices: jax.Array, experts: int) -> tuple[routing.Sorting, jax.Array]:
+        rng = np.random.default_rng(0)
+        loads = rng.multinomial(choices.size, rng.dirichlet([4] * experts))
+        return sort(choices, experts)[0], jnp.asarray(np.cumsum([0, *loads]), jnp.int32)
+
+    return mock.patch.object(routing, "sort", sort_at_random)
 
 
 def _labels(hlo: str) -> dict[str, str]:

@@ -110,6 +110,9 @@ class Trainer:
             the master weights and, with transfer="direct", the gradients and the 16-bit weights.
         offload_activations: What a scan keeps for backward waits in host memory, and not on the
             device. It needs transfer="direct".
+        borrow_frozen: The frozen leaves stay yours: checkpoints leave them out, and `restore` and
+            `set_params` leave them alone. Streamed on the direct route, weights from `llm.load` are
+            read from the model's files where `host_memory` has no room for them.
     """
 
     def __init__(
@@ -133,6 +136,7 @@ class Trainer:
         state_dir: str | os.PathLike[str] | None = None,
         host_memory: int | str | None = None,
         offload_activations: bool = False,
+        borrow_frozen: bool = False,
     ) -> None:
         options = Options(
             has_aux=has_aux,
@@ -149,6 +153,7 @@ class Trainer:
             state_dir=state_dir,
             host_memory=host_memory,
             offload_activations=offload_activations,
+            borrow_frozen=borrow_frozen,
         )
         with jax.set_mesh(None):
             self._pipeline = assembly.assemble(loss_fn, params, optimizer, opt_state, options)

@@ -33,7 +33,13 @@ def run_code(code, *arguments, **options):
 
 
 def child_environment(**environment):
-    folders = [ROOT / "tests", ROOT / "examples", ROOT, os.environ.get("PYTHONPATH")]
+    folders = [
+        ROOT / "tests",
+        *ROOT.glob("tests/*/"),
+        ROOT / "examples",
+        ROOT,
+        os.environ.get("PYTHONPATH"),
+    ]
     path = os.pathsep.join(map(str, filter(None, folders)))
     return {**os.environ, "PYTHONPATH": path, **environment}
 

@@ -24,6 +24,7 @@ TRAINER_ROUTES = ("synchronous", "delayed", "streamed", "direct", "hidden", "pac
 PARTS = (
     "llama",  # It gives the figures that matter most, so it must not wait for the rest.
     "kernels",
+    "experts",
     "parity",
     *(f"planned {route}" for route in TRAINER_ROUTES),
     "capped optax",
@@ -73,7 +74,7 @@ def run(part: str, preset: str, batch_size: int, timeout: float, fraction: float
     """In a process of its own, which has the GPU to itself."""
     start = time.perf_counter()
     environment = {name: x for name, x in os.environ.items() if not name.endswith("_MEM_FRACTION")}
-    if part != "llama":  # It sets its own.
+    if part not in ("llama", "experts"):  # They set their own.
         environment["XLA_CLIENT_MEM_FRACTION"] = f"{fraction:.4f}"
     place = Path.cwd() if part == "disk" else None  # /tmp may be in RAM.
     with tempfile.TemporaryDirectory(dir=place) as folder, Path(folder, "log").open("wb") as log:

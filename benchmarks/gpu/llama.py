@@ -1,7 +1,7 @@
 """Trains Llama-3-8B's shapes from random weights, as `finetune` would on a 24 GB card and 62 GiB.
 
 A larger GPU is capped to that card's memory. On a host with less memory free than the job needs,
-the model loses layers until it fits.
+the model loses layers until it fits. `--preset experts` takes six of Qwen3-30B-A3B's layers.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.shapes import SHAPES
 from jaxoffload import _host, llm
 from jaxoffload._types import PyTree
 from jaxoffload.finetune.data.packing import Batch
@@ -41,11 +42,32 @@ SIZES = ["num_hidden_layers", "hidden_size", "intermediate_size", "num_attention
 SIZES += ["num_key_value_heads", "vocab_size"]
 MACHINE = "--gpu rtx4090 --host-memory 62GiB --steps 4 --learning-rate 1e-5"
 AS_8B = "--state-dtype int8 --transfer direct --stream-params"  # What is chosen for that model.
+FEW = f"--batch-size 2 --seq-len 32 --learning-rate 1e-2 {AS_8B}"
+EXPERTS = SHAPES["qwen3-30b-a3b"]
+TINY_EXPERTS = {
+    "head_dim": 16,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+}
+
+
+def _sized(*sizes: int) -> Findings:
+    return dict(zip(SIZES, sizes, strict=True))
+
+
+LLAMA = SHAPES["llama-8b"] | {"rope_theta": 500000.0}
+TINY = _sized(2, 64, 128, 4, 2, 512)
 PRESETS = {
-    "8b": ((32, 4096, 14336, 32, 8, 128256), "--batch-size 8 --seq-len 4096"),
+    "8b": (LLAMA, "--batch-size 8 --seq-len 4096"),
+    "experts": (EXPERTS | {"num_hidden_layers": 6}, f"--batch-size 32 --seq-len 4096 {AS_8B}"),
     # For the host's peak on a machine without a GPU.
-    "1b": ((16, 2048, 8192, 32, 8, 8192), f"--batch-size 1 --seq-len 16 --steps 2 {AS_8B}"),
-    "tiny": ((2, 64, 128, 4, 2, 512), f"--batch-size 2 --seq-len 32 --learning-rate 1e-2 {AS_8B}"),
+    "1b": (
+        LLAMA | _sized(16, 2048, 8192, 32, 8, 8192),
+        f"--batch-size 1 --seq-len 16 --steps 2 {AS_8B}",
+    ),
+    "tiny": (LLAMA | TINY, FEW),
+    "tiny-experts": (EXPERTS | TINY | TINY_EXPERTS, FEW),
 }
 OFFSETS = 1 << 20
 PACKED_BYTES = 7  # Of the host, for each parameter in that layout.
@@ -193,9 +215,7 @@ def train(job: Job, choice: Choice, deadline: float) -> Findings:
 
 def run(preset: str, more_flags: Sequence[str] = (), attention: str | None = None) -> Findings:
     """JAX must not have started in this process."""
-    deadline, (sizes, own_flags) = time.perf_counter() + BUDGET_SECONDS, PRESETS[preset]
-    document = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0}
-    document |= dict(zip(SIZES, sizes, strict=True))
+    deadline, (document, own_flags) = time.perf_counter() + BUDGET_SECONDS, PRESETS[preset]
     flags = [*MACHINE.split(), *own_flags.split(), *more_flags]
     settings = parse(["--model", preset, *flags], is_plan=True)
     model = llm.describe(document)
@@ -205,11 +225,11 @@ def run(preset: str, more_flags: Sequence[str] = (), attention: str | None = Non
     kernels = here.try_kernels(job, None, {})
     job = job._replace(model=model.with_implementations(kernels))
     found, choice = machine.before_jax_starts(decide, job)
-    if preset == "8b":
+    if preset in ("8b", "experts"):
         layers = layers_that_fit(model, choice.host.total, machine.host_bytes())
         if not found.gpu_memory or layers < 1:
             return {"skipped": "it needs a GPU, and the host memory for at least one layer"}
-        document["num_hidden_layers"] = layers
+        document = document | {"num_hidden_layers": layers}
         job = job._replace(model=llm.describe(document).with_implementations(kernels))
     flags += [*layout_flags(choice.layout), "--attention", kernels.attention]
     # The compiler goes first, since training leaves it no memory.

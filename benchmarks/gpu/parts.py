@@ -176,6 +176,10 @@ def llama(workload: Workload) -> Findings:
     return train_llama("tiny" if workload.preset == "tiny" else "8b")
 
 
+def experts(workload: Workload) -> Findings:
+    return train_llama("tiny-experts" if workload.preset == "tiny" else "experts")
+
+
 def _measure(workload: Workload, step: Callable[[], jax.Array]) -> Findings:
     losses, times = [], []
     for _ in range(WARM_UP_STEPS + TIMED_STEPS):
@@ -197,7 +201,7 @@ def _measure(workload: Workload, step: Callable[[], jax.Array]) -> Findings:
 
 
 PARTS: list[Any] = [machine, parity, planned, capped, transfers, gradient_alone, training, llama]
-PARTS += [kernels, activations, tiles, disk]
+PARTS += [kernels, experts, activations, tiles, disk]
 
 if __name__ == "__main__":
     output, preset, batch_size, name, *arguments = sys.argv[1:]

@@ -15,6 +15,7 @@ using cuda::Driver;
 
 // Rows that lie closer than this are read together, a span at a time, with what is between them.
 constexpr int64_t kShortPitch = 4 * kBlock, kSpanBytes = 1 << 20;
+constexpr int64_t kReadBytes = 2 << 20;  // Of an extent at a time.
 
 int64_t Floor(int64_t bytes) { return bytes / kBlock * kBlock; }
 int64_t Ceil(int64_t bytes) { return Floor(bytes + kBlock - 1); }
@@ -42,6 +43,49 @@ void Move(Io io, const Spilled& place, char* blocks, int64_t begin, int64_t end)
   posix_fadvise(place.file, offset, bytes, POSIX_FADV_DONTNEED);
 }
 
+using Scratch = std::unique_ptr<char, decltype(&std::free)>;
+
+Scratch NewScratch(int64_t bytes) {
+  Scratch blocks(static_cast<char*>(std::aligned_alloc(kBlock, Ceil(bytes) + 2 * kBlock)),
+                 std::free);
+  if (!blocks) throw std::bad_alloc();
+  return blocks;
+}
+
+// Reads the whole blocks around these bytes, as far as the file has them.
+void ReadUnaligned(int file, int64_t offset, int64_t size, char* blocks, char* destination) {
+  const int64_t origin = Floor(offset), needed = offset + size - origin;
+  for (int64_t done = 0; done < needed;) {
+    const ssize_t count = pread(file, blocks + done, Ceil(needed) - done, origin + done);
+    if (count == 0 || (count < 0 && errno != EINTR)) {
+      throw std::system_error(count ? errno : EIO, std::generic_category(),
+                              "cannot read the model's files");
+    }
+    done += std::max<ssize_t>(count, 0);
+  }
+  std::memcpy(destination, blocks + (offset - origin), size);
+  if (fcntl(file, F_GETFL) & O_DIRECT) return;
+  posix_fadvise(file, origin, Ceil(needed), POSIX_FADV_DONTNEED);
+}
+
+void ReadExtents(std::span<const Extent> extents, int64_t begin, int64_t end, char* destination) {
+  const Scratch blocks = NewScratch(std::min(end - begin, kReadBytes));
+  const auto is_before = [&](const Extent& x) { return x.begin + x.size <= begin; };
+  auto extent = std::ranges::partition_point(extents, is_before);
+  for (int64_t at = begin, size = 0; at < end; at += size) {
+    if (extent == extents.end() || at < extent->begin) {
+      size = std::min(end, extent == extents.end() ? end : extent->begin) - at;
+      std::memset(destination + (at - begin), 0, size);
+      continue;
+    }
+    const int64_t left = extent->begin + extent->size - at;
+    size = std::min({end - at, left, kReadBytes});
+    ReadUnaligned(extent->file, extent->offset + (at - extent->begin), size, blocks.get(),
+                  destination + (at - begin));
+    if (size == left) ++extent;
+  }
+}
+
 // Brings bytes into the buffer, from RAM and from the disk. Returns where the first lies.
 char* Load(const HostArray& weights, int64_t begin, int64_t end, char* buffer) {
   const int64_t origin = Floor(begin), border = weights.in_ram() * SizeOf(weights.array.dtype);
@@ -49,8 +93,11 @@ char* Load(const HostArray& weights, int64_t begin, int64_t end, char* buffer) {
     std::memcpy(buffer + (begin - origin), static_cast<char*>(weights.array.data) + begin,
                 std::min(end, border) - begin);
   }
-  if (const int64_t from = std::max(origin, border); end > border) {
+  const int64_t from = std::max(origin, border);
+  if (end > border && weights.spilled.extents.empty()) {
     Move(Io::kRead, weights.spilled, buffer + (from - origin), from, Ceil(end));
+  } else if (end > border) {
+    ReadExtents(weights.spilled.extents, from, end, buffer + (from - origin));
   }
   return buffer + (begin - origin);
 }
@@ -60,10 +107,7 @@ char* Gather(const HostArray& weights, const Region& region, char* buffer) {
   const int64_t width = region.width * size, pitch = region.pitch * size;
   if (region.rows == 1 || width == pitch) return Load(weights, first, region.end() * size, buffer);
 
-  const int64_t bytes = Ceil(std::max(width, kSpanBytes)) + 2 * kBlock;
-  const std::unique_ptr<char, decltype(&std::free)> span(
-      static_cast<char*>(std::aligned_alloc(kBlock, bytes)), std::free);
-  if (!span) throw std::bad_alloc();
+  const Scratch span = NewScratch(std::max(width, kSpanBytes));
   const int64_t most = pitch < kShortPitch ? kSpanBytes / pitch : 1;
   for (int64_t row = 0; row < region.rows; row += most) {
     const int64_t rows = std::min(most, region.rows - row), begin = first + row * pitch;
@@ -156,14 +200,20 @@ char* ReadAhead::Read(size_t number) {
   const Transfer& part = parts_[number];
   const HostArray& weights = run_->weights[part.leaf];
   char* const memory = &buffers_[buffers_.size() / kDiskBuffers * buffer];
+  const int64_t size = SizeOf(weights.array.dtype);
+  const std::span<char> bytes(memory, part.region.size() * size);
   try {
     fence_.Wait(part.leaf, part.region);
+    const bool is_one_run = part.region.rows == 1;
+    if (is_one_run && fence_.handover().Take(part.leaf, part.region.first * size, bytes)) {
+      return memory;
+    }
     if (!has_failed_) return Gather(weights, part.region, memory);
   } catch (...) {
     report_(std::current_exception());
     has_failed_ = true;
   }
-  std::memset(memory, 0, part.region.size() * SizeOf(weights.array.dtype));
+  std::ranges::fill(bytes, 0);
   return memory;
 }
 

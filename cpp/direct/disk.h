@@ -20,6 +20,7 @@ inline constexpr int kDiskBuffers = 6;   // In each direction, to keep a drive's
 
 // The buffers of both directions, for rings of up to this size.
 int64_t DiskBufferBytes(int64_t ring_bytes);
+inline int64_t HandoverBytes(int64_t up_bytes) { return up_bytes / 2; }
 
 // Reads the pieces that are not in RAM, in the lane's order and ahead of their upload. Once one
 // cannot be read, `report` is told why, and it and the rest of the run's pieces come as zeros.

@@ -34,6 +34,7 @@ void Fence::Reset(bool is_open, std::optional<std::string> failure) {
   is_open_ = is_open;
   failure_ = std::move(failure);
   released_.clear();
+  handover_.Clear();
   changed_.notify_all();
 }
 

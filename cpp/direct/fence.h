@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "direct/handover.h"
 #include "direct/transfer.h"
 
 namespace jaxoffload::direct {
@@ -14,6 +15,8 @@ namespace jaxoffload::direct {
 // It starts open. Any thread may call it, and only `Wait` blocks.
 class Fence {
  public:
+  explicit Fence(int64_t handover_bytes = 0) : handover_(handover_bytes) {}
+
   void Close();
   void Release(int leaf, int64_t begin, int64_t end);  // Each element at most once.
   void Open();
@@ -22,10 +25,14 @@ class Fence {
   bool Admits(int leaf, const Region& region);
   void Wait(int leaf, const Region& region);  // Throws std::runtime_error after `Fail`.
 
+  // It is emptied as the fence closes and opens, so it never holds old weights.
+  Handover& handover() { return handover_; }
+
  private:
   void Reset(bool is_open, std::optional<std::string> failure);
   bool IsReleased(int leaf, const Region& region);
 
+  Handover handover_;
   std::mutex mutex_;
   std::condition_variable changed_;
   bool is_open_ = true;

@@ -41,6 +41,7 @@ Link::Link(const cuda::Device& device, int64_t up_bytes, std::span<char> host_ri
       host_ring_(host_ring),
       up_(device_, up_bytes),
       down_(device_, std::ssize(host_ring)),
+      fence_(disk_buffers.empty() ? 0 : HandoverBytes(up_bytes)),
       writes_(Half(disk_buffers, 0, std::max(up_bytes, std::ssize(host_ring)))),
       reads_(
           device_, fence_, Half(disk_buffers, 1, std::max(up_bytes, std::ssize(host_ring))),

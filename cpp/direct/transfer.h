@@ -29,11 +29,17 @@ struct Transfer {
   Region region;
 };
 
+// Bytes of an array that lie in a file which is only read, at any offset.
+struct Extent {
+  int64_t begin, size, file, offset;
+};
+
 // The end of an array, which lies in a file. It begins at one of the kernel's chunks.
 struct Spilled {
   int64_t size = 0;
   int file = -1;
   int64_t offset = 0;  // Where the array's first element would lie, at a whole block.
+  std::span<const Extent> extents{};  // In place of those two, in order. Gaps read as zeros.
 };
 
 // This device's share of a leaf, on the host.

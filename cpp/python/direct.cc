@@ -22,11 +22,12 @@ namespace {
 
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using RowStarts = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Extents = nb::ndarray<const int64_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
 
 // The named tuples of jaxoffload/kernel/link.py.
 using PyTransfer = std::tuple<int, int, int, int64_t, int64_t, int64_t, int64_t>;
 using PyAddition = std::tuple<float, bool, uint64_t>;
-using PyPiece = std::tuple<nb::object, int64_t, int, int64_t>;
+using PyPiece = std::tuple<nb::object, int64_t, int, int64_t, std::optional<Extents>>;
 
 std::span<char> SpanOf(const Bytes& bytes) {
   return {reinterpret_cast<char*>(bytes.data()), bytes.size()};
@@ -82,11 +83,17 @@ class PyLink {
              const std::optional<PyAddition>& addition, bool measures) {
     if (borrowed_) throw std::invalid_argument("the last run has not finished");
     auto borrowed = std::make_unique<BorrowedArrays>(true);
+    std::vector<Extents> tables;
     const auto borrow = [&](const char* name, const PyPiece& piece, Access access) {
-      const auto& [array, spilled, file, offset] = piece;
+      const auto& [array, spilled, file, offset, extents] = piece;
       borrowed->StartGroup();
       const Array elements = borrowed->Borrow(name, array, access, kFloats);
-      return direct::HostArray{elements, borrowed->Size() + spilled, {}, {spilled, file, offset}};
+      direct::Spilled rest{spilled, file, offset};
+      if (extents) {
+        const Extents& table = tables.emplace_back(*extents);
+        rest.extents = {reinterpret_cast<const direct::Extent*>(table.data()), table.shape(0)};
+      }
+      return direct::HostArray{elements, borrowed->Size() + spilled, {}, rest};
     };
 
     direct::Run run{.activations = SpanOf(activations)};
@@ -102,7 +109,7 @@ class PyLink {
       if (rows == 0 || sum.size % rows) throw std::invalid_argument("a sum's rows are unequal");
       sum.positions = {0, row_starts[i].data(), sum.size / rows};
     }
-    gradients.dtype = borrow("like", {nb::borrow(like), 0, -1, 0}, Access::kRead).array.dtype;
+    gradients.dtype = borrow("like", {nb::borrow(like), 0, -1, 0, {}}, Access::kRead).array.dtype;
     gradients.accumulates = addition.has_value();
     if (addition) std::tie(gradients.scale, gradients.overwrite, gradients.count) = *addition;
     gradients.measures = measures;
@@ -117,6 +124,7 @@ class PyLink {
     }
     borrowed_ = std::move(borrowed);
     row_starts_ = row_starts;
+    tables_ = std::move(tables);
     activations_ = activations;
   }
 
@@ -142,6 +150,7 @@ class PyLink {
   std::shared_ptr<direct::Link> link_;
   std::unique_ptr<BorrowedArrays> borrowed_;
   std::vector<RowStarts> row_starts_;
+  std::vector<Extents> tables_;
 };
 
 template <auto kHandler>
@@ -177,12 +186,20 @@ void DefineDirect(nb::module_& module) {
       .def("close_fence", [](PyLink& link) { link.fence().Close(); })
       .def("open_fence", [](PyLink& link) { link.fence().Open(); })
       .def("fail_fence", [](PyLink& link, std::string reason) { link.fence().Fail(reason); })
+      .def(
+          "hand_over",
+          [](PyLink& link, int leaf, int64_t begin, const Bytes& bytes) {
+            const nb::gil_scoped_release unlocked;
+            link.fence().handover().Put(leaf, begin, SpanOf(bytes));
+          },
+          "leaf"_a, "begin"_a, "bytes"_a.noconvert())
       .def("release", [](PyLink& link, int leaf, int64_t begin, int64_t end) {
         link.fence().Release(leaf, begin, end);
       });
 
   module.attr("CHUNK_ELEMENTS") = kChunkElements;
   module.def("disk_buffer_bytes", &direct::DiskBufferBytes, "ring_bytes"_a);
+  module.def("handover_bytes", &direct::HandoverBytes, "up_bytes"_a);
   module.def("transfer_handlers", [](bool is_cuda) {
     return is_cuda ? std::tuple(Capsule<JaxoffloadFetchCuda>(), Capsule<JaxoffloadSendCuda>())
                    : std::tuple(Capsule<JaxoffloadFetchCpu>(), Capsule<JaxoffloadSendCpu>());

@@ -157,10 +157,18 @@ class Trainer {
         std::this_thread::yield();
         CHECK(ReadSum(begin, end) == Floats(last.begin() + begin, last.begin() + end));
         WriteWeights(version, begin, end);
+        HandOver(begin, end);
         link_->fence().Release(0, begin, end);
       }
     });
     Step();
+  }
+
+  void HandOver(int64_t begin, int64_t end) {
+    Floats values;
+    for (int64_t i = begin; i < end; ++i) values.push_back(Weight(version_, i));
+    const std::span bytes(reinterpret_cast<const char*>(values.data()), 4 * values.size());
+    link_->fence().handover().Put(0, 4 * begin, bytes);
   }
 
  private:
@@ -315,6 +323,33 @@ void TestADiskThatFailsIsAnErrorAndNoHang() {
   }
 }
 
+void TestWhatAnUpdateHandsOverIsNotReadUntilTheFenceOpens() {
+  context = "the handover";
+  Trainer trainer({.ring_bytes = 4096, .in_ram = 0});
+  const std::vector<char> zeros(kBlock);
+  CHECK(pwrite(trainer.file(), zeros.data(), kBlock, 0) == kBlock);
+  trainer.link().fence().Close();
+  trainer.HandOver(130, 300);
+  trainer.HandOver(0, 130);
+  trainer.link().fence().Release(0, 0, 300);
+  trainer.Step();
+
+  trainer.link().fence().Open();
+  trainer.Begin(true);
+  trainer.Call(SIZE_MAX, /*are_weights_zero=*/true);
+  trainer.Finish(true);
+}
+
+void TestTheHandoverDropsItsOldest() {
+  Handover handover(10);
+  std::string found(4, ' ');
+  handover.Put(0, 0, std::string("abcd"));
+  handover.Put(0, 4, std::string("efgh"));
+  CHECK(handover.Take(0, 2, found) && found == "cdef" && !handover.Take(1, 2, found));
+  handover.Put(0, 8, std::string("ijk"));
+  CHECK(!handover.Take(0, 2, found) && handover.Take(0, 6, found) && found == "ghij");
+}
+
 void TestTheNextLayersAreRequestedWithTheFirst() {
   context = "prefetching";
   Trainer trainer({.layers = 9, .width = 64, .is_xla_late = true, .is_link_late = true});
@@ -437,6 +472,8 @@ int main() {
   TestTheDiskFillsTheRingWithoutACall();
   TestABorderBetweenRamAndTheDisk();
   TestADiskThatFailsIsAnErrorAndNoHang();
+  TestWhatAnUpdateHandsOverIsNotReadUntilTheFenceOpens();
+  TestTheHandoverDropsItsOldest();
   TestACallOutOfTurnAndAFailedUpdateAreErrors();
   for (const int64_t in_ram : {int64_t{0}, INT64_MAX}) {
     TestARunCutShortAnywhereLeavesTheLinkFit(in_ram);

@@ -239,7 +239,7 @@ def _require_match(
 
 
 def _params(state: HostState) -> Named:
-    return _named("params", state.model.arrays, state.params)
+    return _named("params", state.model.own, state.params[: len(state.model.own)])
 
 
 def _pending(pipeline: Pipeline, progress: Progress, is_delayed: bool) -> Named:

@@ -26,10 +26,10 @@ from jaxoffload.ffi import calls
 from jaxoffload.kernel import link
 from jaxoffload.kernel.pages import private_pages
 from jaxoffload.spec.leaves import Leaf, ModelTree
-from jaxoffload.state.arrays import Chunk, HostArray
+from jaxoffload.state.arrays import HostArray
 from jaxoffload.state.block_file import BLOCK
 from jaxoffload.state.partition import Partition
-from jaxoffload.state.stores import Batch, Order
+from jaxoffload.state.stores import Lease, Order
 
 # Transfers overlap with compute if a ring holds one layer, so it takes this share of the weights.
 RING_SHARE = 16
@@ -288,16 +288,19 @@ class _LinkFence(Fence):
 
     def close(self) -> Order:
         trained = len(self._model.trained)
-        for slot, own in self._links.items():
+        for own in self._links.values():
             own.close_fence()
             for i, leaf in enumerate(self._model.frozen, trained):
-                self.release([(i, Chunk(slot, 0, leaf.partition.size + self._model.mesh.size))])
+                own.release(i, 0, leaf.partition.size + self._model.mesh.size)
         fetches = (x for x in self.schedule.transfers if x.term == link.FETCH)
         return [(x.leaf, x.first, x.end) for x in fetches if 0 <= x.leaf < trained]
 
-    def release(self, batch: Batch) -> None:
-        for leaf, chunk in batch:
-            self._links[chunk.slot].release(leaf, chunk.begin, chunk.end)
+    def release(self, batch: list[Lease]) -> None:
+        for leaf, chunk, arrays in batch:
+            own = self._links[chunk.slot]
+            for weights in arrays:
+                own.hand_over(leaf, chunk.begin * weights.itemsize, weights.view(np.uint8))
+            own.release(leaf, chunk.begin, chunk.end)
 
     def open(self, failure: str | None = None) -> None:
         for own in self._links.values():

@@ -21,7 +21,7 @@ from jaxoffload.kernel.link import Addition
 from jaxoffload.spec.leaves import ModelTree
 from jaxoffload.state.arrays import HostArray
 from jaxoffload.state.partition import Partition
-from jaxoffload.state.stores import Batch, Order
+from jaxoffload.state.stores import Lease, Order
 
 ByTeam: TypeAlias = Callable[[Callable[[list[int]], None]], object]  # As `CoreTeams.run`.
 
@@ -65,8 +65,8 @@ class Fence(abc.ABC):
         """From now on a transfer waits for its elements. Returns the order in which they go."""
 
     @abc.abstractmethod
-    def release(self, batch: Batch) -> None:
-        """From any thread, like `open`."""
+    def release(self, batch: list[Lease]) -> None:
+        """From any thread, like `open`. A lease has the new weights if they have gone to a disk."""
 
     @abc.abstractmethod
     def open(self, failure: str | None = None) -> None:

@@ -1,7 +1,9 @@
 """What a Trainer will be made of, decided from shapes alone. `plan` reads the same decisions."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
@@ -18,10 +20,12 @@ from jaxoffload.fusion.analysis import Unfused, analyze
 from jaxoffload.fusion.fused import Fused, FusedLeaf
 from jaxoffload.kernel import link
 from jaxoffload.kernel.chunks import CHUNK_ELEMENTS
-from jaxoffload.spec.leaves import ModelTree
+from jaxoffload.spec.leaves import Leaf, ModelTree
 from jaxoffload.spec.options import Options
+from jaxoffload.state.arrays import HostArray
 from jaxoffload.state.codecs import Codec, PackedMaster, PackedMoments, Plain
 from jaxoffload.state.disk import DiskStore
+from jaxoffload.state.in_files import FilePlanes
 from jaxoffload.state.stores import PlaneType, Store, Tier, piece_bytes
 
 ROUTES: dict[str, type[Route]] = {x.name: x for x in (PinnedRoute, DirectRoute, CallbackRoute)}
@@ -56,6 +60,7 @@ class Blueprint:
         weight_types: One copy of the device's weights, or of their gradients.
         stages_sums: Whether the device copies straight into the sums of the gradients.
         spills_staged: Whether the weights and the sums may go to the disk too.
+        reads_files: Whether borrowed weights may stay in their files.
     """
 
     def __init__(
@@ -95,7 +100,9 @@ class Blueprint:
         self.route_type = route = ROUTES[options.transfer]
         self.stages_sums = route.sums_gradients and options.accumulate == 1
         self.spills_staged = route.adopts_memory and bool(options.state_dir and options.host_memory)
-        self.store = self._choose_store()
+        has_files = any(leaf.in_files for leaf in model.frozen)
+        self.reads_files = route.adopts_memory and has_files and bool(options.host_memory)
+        self.store, self._file_planes = self._choose_store(), FilePlanes()
 
     @property
     def processes(self) -> int:
@@ -112,6 +119,22 @@ class Blueprint:
         if tier in self.spillable:
             return list(map(route.adopt, self.store.allocate(types, tier)))
         return [route.stage(*plane) for plane in types]
+
+    def stage_frozen(self, route: Route, leaf: Leaf, plane: PlaneType) -> Staged:
+        if not leaf.is_streamed:
+            return Staged(HostArray.zeros(*plane))
+        if leaf.in_files and self.reads_files:
+            return route.adopt(self._file_planes.allocate(plane, leaf.in_files))
+        return self.stage(route, [plane], Tier.FROZEN)[0]
+
+    def allot(
+        self,
+        room: Mapping[Tier, int],
+        unpinned: Callable[[HostArray], AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """As `Store.allot`, for all that is `spillable`."""
+        self.store.allot(room, unpinned)
+        self._file_planes.allot(room.get(Tier.IN_FILES, 0), unpinned)
 
     @property
     def sum_types(self) -> list[list[PlaneType]]:
@@ -151,27 +174,44 @@ class Blueprint:
     @functools.cached_property
     def spillable(self) -> dict[Tier, list[PlaneType]]:
         """What may lie on the disk, coldest first."""
-        if not self.spills_staged:
-            return self.stored_types if self.options.state_dir else {}
-        return self.stored_types | {
-            Tier.GRADIENTS: [plane for planes in self.sum_types for plane in planes],
-            Tier.FROZEN: self.streamed_frozen_types,
-            Tier.WEIGHTS: self.copies * self.weight_types,
-        }
+        frozen: dict[Tier, list[PlaneType]] = {Tier.IN_FILES: [], Tier.FROZEN: []}
+        for leaf, plane in zip(self.model.frozen, self.frozen_types, strict=True):
+            if leaf.is_streamed:
+                frozen[Tier.IN_FILES if leaf.in_files and self.reads_files else Tier.FROZEN].append(
+                    plane
+                )
+        types = {Tier.IN_FILES: frozen[Tier.IN_FILES]} if self.reads_files else {}
+        if self.options.state_dir:
+            types |= self.stored_types
+        if self.spills_staged:
+            types[Tier.GRADIENTS] = [plane for planes in self.sum_types for plane in planes]
+            types[Tier.FROZEN] = frozen[Tier.FROZEN]
+            types[Tier.WEIGHTS] = self.copies * self.weight_types
+        return types
+
+    @property
+    def links_to_disk(self) -> bool:
+        return self.spills_staged or self.reads_files
 
     @property
     def rings(self) -> Rings:
         trained = sum(piece_bytes(self.weight_types))
         streamed = trained + sum(piece_bytes(self.streamed_frozen_types))
         most = None
-        if self.model.platform == "cpu" and self.spills_staged:  # Nothing overlaps there anyway.
+        if self.model.platform == "cpu" and self.links_to_disk:  # Nothing overlaps there anyway.
             most = self.options.host_memory // (CPU_RING_SHARE * self.model.mesh.size)
         return self.route_type.rings(trained, streamed if self.options.stream_params else 0, most)
 
     @property
     def link_buffer_bytes(self) -> int:
         """Through which each device's link reads and writes the disk."""
-        return link.disk_buffer_bytes(max(self.rings)) if self.spills_staged else 0
+        return link.disk_buffer_bytes(max(self.rings)) if self.links_to_disk else 0
+
+    @property
+    def handover_bytes(self) -> int:
+        """In which each link takes new weights from an update, so as not to read them again."""
+        is_used = self.spills_staged and self.options.stream_params
+        return link.handover_bytes(self.rings.up) if is_used else 0
 
     def sweep_buffer_bytes(self, store: Store) -> int:
         def stored(own: Encoding) -> int:

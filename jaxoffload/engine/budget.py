@@ -45,7 +45,7 @@ class Budget:
 
     def allot(self) -> None:
         """Before anything is allocated."""
-        self._blueprint.store.allot(memory.room(self._blueprint, self._use.outside))
+        self._blueprint.allot(memory.room(self._blueprint, self._use.outside))
 
     def admit(self, needs: Needs, route: Route) -> None:
         """Makes room for a new program, or raises and leaves all as it was. No update may run."""
@@ -59,7 +59,7 @@ class Budget:
             freed = before.footprint.host - after.footprint.host
             self._require_of_host((more - freed) // blueprint.processes, "offload_activations")
         if after.outside > before.outside and blueprint.options.host_memory:
-            blueprint.store.allot(memory.room(blueprint, after.outside), route.unpinned)
+            blueprint.allot(memory.room(blueprint, after.outside), route.unpinned)
         self._needs, self._use = most, after
         if (notice := memory.wear_notice(after.footprint)) != self._logged:
             log.info("jaxoffload: %s", notice)

@@ -22,7 +22,7 @@ from jaxoffload.engine.budget import Budget
 from jaxoffload.engine.cores import CoreTeams
 from jaxoffload.engine.pipeline import Pipeline
 from jaxoffload.spec.options import Options
-from jaxoffload.state.stores import Batch, Store
+from jaxoffload.state.stores import Lease, Store
 from jaxoffload.transform.aliases import cpu_adam
 
 TRUSTED_PLATFORMS = ("cpu",)  # The tests run there, and no driver takes part.
@@ -46,7 +46,7 @@ TOLERANCE = 2**-4  # Of each element. A few bfloat16 roundings may fall the othe
 class _LateStore(Store):
     """Holds each update back, so that the next step's fetches have to wait for it."""
 
-    def sweeping(self, *args: Any) -> Iterator[Batch]:
+    def sweeping(self, *args: Any) -> Iterator[list[Lease]]:
         time.sleep(0.02)
         return super().sweeping(*args)
 

@@ -63,7 +63,7 @@ class HostState:
     def initialize(self, params: Sequence[Any], opt_state: Sequence[Any] | None) -> None:
         """The weights come first, so that a lazy leaf can use the memory of the moments."""
         self._cores.touch(plane for leaf in self.master for plane in leaf.planes)
-        self.set_params(params)
+        self._load(params)
         groups = itertools.chain(*self._moments)
         self._cores.touch(plane for group in groups for plane in group.encoded.planes)
         if opt_state is None:
@@ -95,7 +95,10 @@ class HostState:
         return _trees.tree_from_numpy(map(collect, self._opt_state), self.types)
 
     def set_params(self, values: Sequence[Any]) -> None:
-        for array, value in zip(self.params, values, strict=True):
+        self._load(values[: len(self.model.own)])
+
+    def _load(self, values: Sequence[Any]) -> None:
+        for array, value in zip(self.params, values, strict=False):
             array.load(value)
         _host.return_freed_memory()
 

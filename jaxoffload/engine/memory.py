@@ -25,6 +25,8 @@ class Footprint(NamedTuple):
     disk: int
     read: int  # From the disk, for each update.
     written: int
+    in_files: int  # Borrowed weights that are not in RAM. `read` includes them.
+    swept: tuple[int, int]  # The part of `read` and of `written` that is the update's own.
 
 
 class Host(NamedTuple):
@@ -107,16 +109,25 @@ def footprint(blueprint: Blueprint, outside: int = 0) -> Footprint:
         for tier, types in blueprint.spillable.items()
     }
     host, staged = _bytes_without_a_disk(blueprint)
-    pinned = [Tier.FROZEN, Tier.WEIGHTS]
+    pinned = [Tier.IN_FILES, Tier.FROZEN, Tier.WEIGHTS]
     if blueprint.stages_sums:
         pinned.append(Tier.GRADIENTS)
-    passes = _passes(blueprint)
+    in_files = spilled.get(Tier.IN_FILES, 0)
+
+    def traffic(counts: dict[Tier, tuple[float, float]]) -> tuple[int, int]:
+        read = sum(spilled.get(tier, 0) * reads for tier, (reads, _) in counts.items())
+        written = sum(spilled.get(tier, 0) * writes for tier, (_, writes) in counts.items())
+        return int(read), int(written)
+
+    swept, passed = traffic(_in_the_update(blueprint)), traffic(_in_the_passes(blueprint))
     return Footprint(
         host=host - sum(spilled.values()),
         staged=staged - sum(spilled.get(tier, 0) for tier in pinned),
-        disk=sum(spilled.values()),
-        read=int(sum(size * passes[tier][0] for tier, size in spilled.items())),
-        written=int(sum(size * passes[tier][1] for tier, size in spilled.items())),
+        disk=sum(spilled.values()) - in_files,
+        read=swept[0] + passed[0],
+        written=swept[1] + passed[1],
+        in_files=in_files,
+        swept=swept,
     )
 
 
@@ -145,21 +156,30 @@ def _bytes_without_a_disk(blueprint: Blueprint) -> tuple[int, int]:
     others = [x for i, x in enumerate(jax.tree.leaves(blueprint.state_types)) if i not in moments]
     others += [leaf.type for leaf in model.frozen if not leaf.is_streamed]
     host = stored + staged + sums + _trees.nbytes(others) + _unfused_bytes(blueprint)
+    host += blueprint.handover_bytes * model.mesh.size
     return host + blueprint.sweep_buffer_bytes(blueprint.store) * blueprint.processes, staged
 
 
-def _passes(blueprint: Blueprint) -> dict[Tier, tuple[float, float]]:
-    """How often an update reads and writes a byte of each tier. Two copies take turns."""
-    options, copies = blueprint.options, blueprint.copies
-    fetches = 2 * options.accumulate if options.stream_params else 1  # Forward and backward.
+def _in_the_update(blueprint: Blueprint) -> dict[Tier, tuple[float, float]]:
+    """How often it reads and writes a byte of each tier. Two copies take turns."""
     is_master = any(own.shares_weights for own in blueprint.encodings)
     return {
-        Tier.STILL: (0, 0),
         Tier.MOMENTS: (1, 1),
         Tier.MASTER: (1, 1),
-        Tier.GRADIENTS: (options.accumulate / copies, options.accumulate / copies),
+        Tier.GRADIENTS: (1 / blueprint.copies, 0),
+        Tier.WEIGHTS: (is_master / blueprint.copies, 1 / blueprint.copies),
+    }
+
+
+def _in_the_passes(blueprint: Blueprint) -> dict[Tier, tuple[float, float]]:
+    """Likewise for an update's forward and backward passes, if nothing is handed over."""
+    batches, copies = blueprint.options.accumulate, blueprint.copies
+    fetches = 2 * batches if blueprint.options.stream_params else 1
+    return {
+        Tier.IN_FILES: (fetches, 0),
+        Tier.GRADIENTS: ((batches - 1) / copies, batches / copies),
         Tier.FROZEN: (fetches, 0),
-        Tier.WEIGHTS: ((fetches + is_master) / copies, 1 / copies),
+        Tier.WEIGHTS: (fetches / copies, 0),
     }
 
 

@@ -29,11 +29,11 @@ from jaxoffload.kernel.pages import private_zeros
 from jaxoffload.spec.leaves import ModelTree
 from jaxoffload.state.arrays import HostArray, collect
 from jaxoffload.state.codecs import Encoded
-from jaxoffload.state.stores import Batch, Lease, Order, Store, Use
+from jaxoffload.state.stores import Lease, Order, Store, Use
 from jaxoffload.transform.placement import on_cpu_device
 
 # It writes as it is iterated. A fused one keeps to any order, and yields the chunks that are done.
-Write: TypeAlias = Callable[[Order | None], Iterable[Batch]]
+Write: TypeAlias = Callable[[Order | None], Iterable[list[Lease]]]
 
 
 class Update(NamedTuple):
@@ -101,7 +101,7 @@ class FusedOptimizer:
         gradient: WindowGradient,
         out: list[HostArray],
         order: Order | None,
-    ) -> Iterator[Batch]:
+    ) -> Iterator[list[Lease]]:
         steps = {i: step for i, step in enumerate(now.leaves) if step}
         planes, bounds = {}, {}
         for i, (_, master, moments) in self._leaves.items():
@@ -145,9 +145,16 @@ class FusedOptimizer:
         def visit(leases: list[Lease]) -> None:
             self._cores.run(functools.partial(run_kernel, leases))
 
+        def written(lease: Lease) -> Lease:
+            i, chunk, arrays = lease
+            if chunk.end <= out[i].pieces[chunk.slot].size:
+                return lease._replace(arrays=[])
+            return lease._replace(arrays=[arrays[[x.plane for x in planes[i]].index(out[i])]])
+
         still = (i for i in range(len(out)) if i not in self._leaves)
-        yield [(i, chunk) for i in still for chunk in out[i].chunks(sys.maxsize)]
-        yield from self._store.sweeping(planes, visit, order)
+        yield [Lease(i, chunk, []) for i in still for chunk in out[i].chunks(sys.maxsize)]
+        for leases in self._store.sweeping(planes, visit, order):
+            yield list(map(written, leases))
         for i, bound in bounds.items():
             self._leaves[i].moments[0].bound = bound
         for index, value in now.scalars.items():
@@ -194,7 +201,7 @@ class JittedOptimizer:
                 self._step(params, state, grads, scale, loss, forecasts=forecasts)
             )
 
-        def write(_: Order | None) -> list[Batch]:
+        def write(_: Order | None) -> list[list[Lease]]:
             with on_cpu_device():
                 self._store(state)
             for arrays, values in ((self._master, params), (out, ahead if forecasts else params)):

@@ -47,10 +47,8 @@ class DeviceWeights:
         self.buffers = [
             stage(blueprint.weight_types, Tier.WEIGHTS) for _ in range(blueprint.copies)
         ]
-        self.frozen = [
-            stage([plane], Tier.FROZEN)[0] if leaf.is_streamed else Staged(HostArray.zeros(*plane))
-            for leaf, plane in zip(blueprint.model.frozen, blueprint.frozen_types, strict=True)
-        ]
+        frozen = zip(blueprint.model.frozen, blueprint.frozen_types, strict=True)
+        self.frozen = [blueprint.stage_frozen(route, leaf, plane) for leaf, plane in frozen]
 
     def spare(self) -> list[Staged]:
         """One more copy, for `evaluate`. One on the disk is kept, since it takes no RAM."""

@@ -25,7 +25,7 @@ from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import drives, estimate, forecast, here
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.finetune.sizing.pace import Pace
-from jaxoffload.fit import gpus
+from jaxoffload.fit import gpus, machine
 from jaxoffload.fit.search import Choice
 from jaxoffload.llm import embeddings
 from jaxoffload.llm.guards import require_packages
@@ -167,6 +167,9 @@ def _choose(job: Job, prepared: Prepared, source: Source, output: Output) -> tup
         rates = drives.measure(drives.nearest_existing(folder), size)
     for line in drives.describe(job, choice, needs, rates, updates):
         say(f"  {line}")
+    if rates and choice.machine.gpu_memory:
+        for line in machine.before_jax_starts(here.describe_larger_batch, job, choice, rates):
+            say(f"  {line}")
     pace = job.pace(choice.layout, choice.machine, drives.busy(choice, rates))
     if gpus.identify(choice.machine.name):
         say(f"  {here.describe_pace(job, pace, updates)}")

@@ -130,7 +130,8 @@ class Search:
         if budget := self._budget(job):
             with_disk = self.blueprint(job, layout, budget)
             spilling = memory.count(with_disk, host, step.needs)
-            if use.total <= budget < spilling.total + spilling.footprint.disk:
+            spilled = spilling.footprint.disk + spilling.footprint.in_files
+            if use.total <= budget < spilling.total + spilled:
                 budget = None  # Only the buffers for the disk would make it need one.
             else:
                 blueprint, use = with_disk, spilling

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxoffload._native import Device, Link, Pin, disk_buffer_bytes
+from jaxoffload._native import Device, Link, Pin, disk_buffer_bytes, handover_bytes
 
-__all__ = ["Device", "Link", "Pin", "disk_buffer_bytes"]
+__all__ = ["Device", "Link", "Pin", "disk_buffer_bytes", "handover_bytes"]
 
 FETCH = -1  # In place of a term.
 ACTIVATIONS = -1  # In place of a leaf. Their elements are bytes.
@@ -19,6 +19,8 @@ class Piece(NamedTuple):
     spilled: int = 0
     file: int = -1  # The descriptor.
     offset: int = 0  # Where the first element of all would lie.
+    # In place of those two: rows of a begin in the piece, a size, a file and an offset, in bytes.
+    extents: np.ndarray | None = None
 
 
 class Transfer(NamedTuple):

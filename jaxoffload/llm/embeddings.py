@@ -36,5 +36,5 @@ def fill_blank_rows(params: PyTree, tokens: np.ndarray) -> tuple[PyTree, list[in
         rows[blank[(first <= blank) & (blank < last)] - first] = total / known
         return rows.reshape(-1)[begin - first * width : end - first * width]
 
-    filled = params["tokens"] | {"embedding": dataclasses.replace(table, read=read)}
+    filled = params["tokens"] | {"embedding": dataclasses.replace(table, read=read, extents=None)}
     return params | {"tokens": filled}, blank.tolist()

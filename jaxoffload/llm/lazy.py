@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from jaxoffload.state import boxes
 from jaxoffload.state.boxes import Box
+from jaxoffload.state.in_files import Extent
 
 PIECE = 1 << 20  # Elements to convert at a time: enough to hide the cost of opening a file.
 STDDEV = 0.02
@@ -23,11 +24,13 @@ class LazyWeight:
 
     Attributes:
         read: `read(begin, end)` gives those elements of the flattened array, in any floating dtype.
+        extents: Where the elements lie in files, if those have them just so.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Read = field(repr=False)
+    extents: Sequence[Extent] | None = field(default=None, repr=False)
 
     @property
     def ndim(self) -> int:

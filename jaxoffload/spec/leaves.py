@@ -17,6 +17,7 @@ from jaxoffload import _trees
 from jaxoffload._types import PyTree
 from jaxoffload.spec import sharding
 from jaxoffload.spec.options import Options
+from jaxoffload.state.in_files import InFiles
 from jaxoffload.state.partition import Partition
 
 
@@ -30,6 +31,7 @@ class Leaf:
     partition: Partition
     is_streamed: bool
     offset: int  # How many trained elements come before it.
+    in_files: InFiles | None = None  # If it is borrowed, and may be streamed from there.
 
     @functools.cached_property
     def row_starts(self) -> list[np.ndarray]:
@@ -50,6 +52,7 @@ class ModelTree:
         trained: The floating-point arrays that `trainable` selects.
         frozen: All other arrays.
         parameters: How many elements train.
+        own: The `arrays` that are not borrowed. They come first.
         constants: The leaves that are no arrays, like Equinox's functions, by name.
     """
 
@@ -83,12 +86,17 @@ class ModelTree:
             streamable = trains or stored.dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
             partition = Partition(stored.shape, self.mesh, spec)
             is_streamed = options.stream_params and streamable
-            leaf = Leaf(position, name, given, partition, is_streamed, self.parameters)
+            is_borrowed = options.borrow_frozen and is_streamed and not trains
+            in_files = (
+                value if is_borrowed and getattr(value, "extents", None) is not None else None
+            )
+            leaf = Leaf(position, name, given, partition, is_streamed, self.parameters, in_files)
             self.parameters += partition.size * trains
             (self.trained if trains else self.frozen).append(leaf)
         if not self.trained:
             selected = "" if options.trainable is None else " among those that trainable selects"
             raise ValueError(f"params has no trainable floating-point arrays{selected}")
+        self.own = self.trained if options.borrow_frozen else self.arrays
         _refuse_shared_nnx_weights(params, [leaves[leaf.position][0] for leaf in self.trained])
         _warn_of_nnx_state(params, {leaf.name for leaf in self.trained})
 
@@ -130,7 +138,7 @@ class ModelTree:
 
     def require_exact_frozen(self, values: list[Any]) -> None:
         """A frozen leaf keeps its first dtype, which must hold the new values as they are."""
-        for leaf, value in zip(self.frozen, values[len(self.trained) :], strict=True):
+        for leaf, value in [*zip(self.own, values, strict=False)][len(self.trained) :]:
             dtype = _trees.stored_type(leaf.type).dtype
             if (new := _trees.to_numpy(value)).dtype != dtype and (new.astype(dtype) != new).any():
                 raise TypeError(f"params{leaf.name} is frozen as {dtype}, not as {new.dtype}")

@@ -65,6 +65,7 @@ class Options:
     state_dir: Any = None
     host_memory: Any = None
     offload_activations: bool = False
+    borrow_frozen: bool = False
     process_bytes: int = 0  # From an `Allowance`.
 
     def __post_init__(self) -> None:

@@ -13,12 +13,22 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxoffload import _threads
-from jaxoffload.kernel.chunks import CHUNK_ELEMENTS
 from jaxoffload.kernel.link import Piece
 from jaxoffload.kernel.pages import free_pages, private_pages
 from jaxoffload.state.arrays import PART_ELEMENTS, Chunk, HostArray
 from jaxoffload.state.block_file import BLOCK, BlockFile, aligned_bytes, scratch_bytes, whole_blocks
-from jaxoffload.state.stores import Batch, Lease, Order, Planes, PlaneType, Store, Tier, Use, Visit
+from jaxoffload.state.stores import (
+    Batch,
+    Lease,
+    Order,
+    Planes,
+    PlaneType,
+    Store,
+    Tier,
+    Use,
+    Visit,
+    elements_within,
+)
 
 # Batches in RAM at once: two being read, one in the kernel, one being written.
 BUFFERS, READ_AHEAD = 4, 2
@@ -71,7 +81,9 @@ class DiskStore(Store):
         self._planes += [(tier, plane) for plane in planes]
         return [*planes]
 
-    def sweeping(self, planes: Planes, visit: Visit, order: Order | None = None) -> Iterator[Batch]:
+    def sweeping(
+        self, planes: Planes, visit: Visit, order: Order | None = None
+    ) -> Iterator[list[Lease]]:
         batches = self._batches(planes, order)
         sizes = (sum(_buffer_bytes(x.plane, c) for i, c in b for x in planes[i]) for b in batches)
         needed = max(sizes, default=0)
@@ -97,13 +109,13 @@ class DiskStore(Store):
             for number in range(-READ_AHEAD, len(batches) + BUFFERS - READ_AHEAD):
                 finish(ahead := number + READ_AHEAD)
                 if ahead >= BUFFERS:
-                    yield batches[ahead - BUFFERS]
+                    yield loaded.pop(ahead - BUFFERS)[0]
                 if ahead < len(batches):
                     loaded[ahead] = _place(planes, batches[ahead], self._ring[ahead % BUFFERS])
                     start(ahead, self._file.read, [x for x in loaded[ahead][1] if x.use.reads])
-                if number in loaded:
+                if 0 <= number < len(batches):
                     finish(number)
-                    leases, extents = loaded.pop(number)
+                    leases, extents = loaded[number]
                     visit(leases)
                     start(number, self._file.write, [x for x in extents if x.use.writes])
 
@@ -118,8 +130,7 @@ class DiskStore(Store):
     def _take(self, tier: Tier, elements: int, dtype: np.dtype) -> int:
         """How many of a piece's elements stay in RAM."""
         room = self._room.get(tier, 0)
-        if elements * dtype.itemsize > room:
-            elements = room // dtype.itemsize // CHUNK_ELEMENTS * CHUNK_ELEMENTS
+        elements = elements_within(room, elements, dtype)
         self._room[tier] = room - elements * dtype.itemsize
         return elements
 

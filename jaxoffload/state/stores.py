@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxoffload.kernel.chunks import CHUNK_ELEMENTS
 from jaxoffload.state.arrays import Chunk, HostArray
 from jaxoffload.state.partition import Partition
 
@@ -26,6 +27,7 @@ LEAST_ORDERED_BATCHES = 32  # Whoever follows the sweep waits for the whole of t
 class Tier(enum.IntEnum):
     """What a plane holds, in the order in which planes leave RAM for a disk."""
 
+    IN_FILES = enum.auto()  # Frozen weights that their owner's files hold already.
     STILL = enum.auto()  # The master weights of a leaf that the optimizer never moves.
     MOMENTS = enum.auto()
     MASTER = enum.auto()
@@ -49,6 +51,13 @@ def total_bytes(types: Iterable[PlaneType]) -> int:
 def piece_bytes(types: Iterable[PlaneType]) -> list[int]:
     """The size of one device's piece of each plane."""
     return [math.prod(partition.piece_shape) * dtype.itemsize for partition, dtype in types]
+
+
+def elements_within(room: int, elements: int, dtype: np.dtype) -> int:
+    """How many of a piece's elements stay in so many bytes of RAM: all, or whole chunks."""
+    if elements * dtype.itemsize <= room:
+        return elements
+    return room // dtype.itemsize // CHUNK_ELEMENTS * CHUNK_ELEMENTS
 
 
 class Use(NamedTuple):
@@ -95,11 +104,14 @@ class Store:
         for _ in self.sweeping(planes, visit):
             pass
 
-    def sweeping(self, planes: Planes, visit: Visit, order: Order | None = None) -> Iterator[Batch]:
-        """Yields each batch of a sweep once it is stored. What `order` touches comes first."""
+    def sweeping(
+        self, planes: Planes, visit: Visit, order: Order | None = None
+    ) -> Iterator[list[Lease]]:
+        """Lends each batch of a sweep again once it is stored. What `order` touches comes first."""
         for batch in self._batches(planes, order):
-            visit([Lease(i, c, [x.plane.view(c) for x in planes[i]]) for i, c in batch])
-            yield batch
+            leases = [Lease(i, c, [x.plane.view(c) for x in planes[i]]) for i, c in batch]
+            visit(leases)
+            yield leases
 
     def close(self) -> None:
         """Frees what only sweeps need. A plane stays readable for as long as it is referred to."""

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import llm_models
 import simulator
 from jaxoffload.llm.kernels import flash, rms
 from jaxoffload.llm.network import attention, delta_net, ragged

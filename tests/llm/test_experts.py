@@ -74,6 +74,7 @@ def test_backward_takes_the_experts_that_forward_chose(monkeypatch):
 def test_padding_is_routed_nowhere_and_no_token_is_dropped():
     params, batch = weights(MODEL), packed(LENGTHS)
     batch["weights"][:] = np.arange(11) < np.array([[11], [4], [0], [9]])
+    batch["targets"] = np.abs(batch["targets"])
     params["blocks"]["router"]["weight"][1] = 0  # All take the first two.
     used = MODEL.log_probs_and_routing(params, batch)[1]
     assert used.loads[0].sum() == 2 * 24 and used.loads[1].tolist() == [24, 24, 0, 0, 0, 0]

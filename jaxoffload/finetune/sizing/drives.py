@@ -183,10 +183,9 @@ def measure(folder: Path, size: int) -> Rates:
 
 
 def busy(choice: Choice, rates: Rates | None) -> DiskTime:
-    """The update reads and writes each byte once. The rest is the traffic of the passes."""
     own, rates = choice.host.footprint, rates or USUAL_RATES
     seconds = own.read / rates.read + own.written / rates.written
-    updating = min(own.disk / rates.read + own.disk / rates.written, seconds)
+    updating = own.swept[0] / rates.read + own.swept[1] / rates.written
     return DiskTime(updating, seconds - updating)
 
 

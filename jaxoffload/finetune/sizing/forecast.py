@@ -95,6 +95,7 @@ class Forecast(NamedTuple):
         notes += [
             *here.loss_of_precision(self.choice.layout),
             *drives.describe(self.job, self.choice, needs, self.rates, self.updates),
+            *here.describe_larger_batch(self.job, self.choice, self.rates),
             *(f"finetune sets {name}={x}." for name, x in self.choice.environment.items()),
             f"This plans {kernels}. A run takes the quickest that pass a trial on its card.",
             *(f"Note that {notice}" for notice in plan.notices if notice != wear),

@@ -10,6 +10,7 @@ import numpy as np
 from jaxoffload._errors import InputError
 from jaxoffload._host import format_bytes, how_to_free
 from jaxoffload.engine import pool
+from jaxoffload.finetune.sizing import drives
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.finetune.sizing.pace import Pace
 from jaxoffload.fit import advice, machine
@@ -18,6 +19,8 @@ from jaxoffload.fit.jobs import STATE_DTYPES, Layout
 from jaxoffload.fit.search import SPARE_SHARE, Choice, Search, spare_bytes
 from jaxoffload.llm.network import trials
 from jaxoffload.llm.network.layer import Implementations
+
+NOTABLE_GAIN = 1.1
 
 
 def try_kernels(job: Job, earlier: Layout | None, stored: Mapping[str, str]) -> Implementations:
@@ -168,3 +171,26 @@ def describe_pace(job: Job, pace: Pace, updates: int) -> str:
         f"{pace.seconds:,.1f} s an update, "
         f"and {total} for {updates:,} of them. The {pace.limit} is the limit."
     )
+
+
+def describe_larger_batch(job: Job, choice: Choice, rates: drives.Rates | None) -> list[str]:
+    """The disk's traffic is much the same for any batch. JAX may start in this process."""
+    if not (choice.host.footprint.disk and choice.machine.gpu_memory):
+        return []
+    size = 2 * math.ceil(job.rows / (job.settings.accumulate or 1))
+    larger = job.changed({"batch_size": size})._replace(rows=2 * job.rows)
+    other = Search(choice.machine).choose(larger)
+
+    def speed(job: Job, choice: Choice) -> float:
+        return (
+            job.tokens / job.pace(choice.layout, choice.machine, drives.busy(choice, rates)).seconds
+        )
+
+    gain = speed(larger, other) / speed(job, choice)
+    wear = other.host.footprint.written / (2 * choice.host.footprint.written)
+    if not other.fits() or (gain < NOTABLE_GAIN and wear * NOTABLE_GAIN > 1):
+        return ["A larger batch would gain little."]
+    return [
+        f"--batch-size {size} would run at {gain:.2f} times the speed, and write {wear:.2f} times "
+        "as much for each token (modelled)."
+    ]

@@ -17,8 +17,8 @@ from jaxoffload.llm.network import tiles
 
 # What all but the products move for a token in a layer, for each of these features.
 MLP_BYTES, WIDTH_BYTES, DELTA_NET_BYTES = 22, 165, 400
-ROUTED_BYTES = 30, 60  # For each of a token's experts: by the model's width, and by the expert's.
-SUM_BYTES = 14  # For each of the experts' parameters in a tile: three reads, and its sum.
+ROUTED_BYTES = 20, 40  # For each of a token's experts: by the model's width, and by the expert's.
+SUM_BYTES = 10  # For each of the experts' parameters in a tile, whose gradient has a float32 sum.
 EXPERT_WASTE = 64  # Rows of an expert's last block that are empty.
 MEMORY_SHARE, KERNEL_SHARE = 0.9, 0.84  # Of the memory's peak, and of the rate of cuBLAS.
 BLOCK_WASTE = 80  # Keys that a query does not see, but which lie in a block with some that it does.

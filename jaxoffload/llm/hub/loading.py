@@ -218,7 +218,7 @@ def _with_weights(
         return tensor
 
     weights = [
-        lazy.join(leaf.shape, dtype, [take(part.name, part.shape).read for part in parts])
+        storage.join(leaf.shape, dtype, [take(part.name, part.shape) for part in parts])
         for leaf, parts in model.parts()
     ]
     for name in sorted(unused):

@@ -62,6 +62,9 @@ class _Widened(StoredTensor):
             )
         return np.concatenate(parts)
 
+    def extent(self, dtype: np.dtype) -> None:
+        return None
+
     def _of_expert(self, expert: int, begin: int, end: int) -> np.ndarray:
         outputs = self.shape[2]
         first, last = begin // (BLOCK * outputs), -(-end // (BLOCK * outputs))

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -14,7 +14,9 @@ import safetensors
 from jaxoffload._errors import InputError
 from jaxoffload.checkpoint import files
 from jaxoffload.checkpoint.header import LENGTH_BYTES
+from jaxoffload.llm import lazy
 from jaxoffload.llm.families import Naming
+from jaxoffload.state.in_files import Extent, version_of
 
 # What a processor of images or sound reads beside the tokenizer.
 PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
@@ -40,12 +42,17 @@ class StoredTensor:
         dtype = DTYPES[self.dtype]
         return self.read_bytes(begin * dtype.itemsize, end * dtype.itemsize).view(dtype)
 
+    def extent(self, dtype: np.dtype) -> Extent | None:
+        """None unless its bytes are of that dtype."""
+        is_alike = DTYPES[self.dtype] == dtype
+        return Extent(self.path, self.version, self.offset, self.nbytes) if is_alike else None
+
     def read_bytes(self, begin: int, end: int) -> np.ndarray:
         with _explained(self.path):
             try:
                 return files.read_once(self.path, self.offset + begin, end - begin)
             finally:
-                if _version(self.path) != self.version:
+                if version_of(self.path) != self.version:
                     raise InputError(f"{self.path} has changed since the model was loaded")
 
 
@@ -69,7 +76,7 @@ def list_tensors(paths: Iterable[Path]) -> Iterator[StoredTensor]:
     for path in paths:
         # The library checks the header, but does not say where a tensor lies.
         with _explained(path), safetensors.safe_open(os.fspath(path), "numpy") as checked:
-            version, keys = _version(path), checked.keys()
+            version, keys = version_of(path), checked.keys()
             with path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(LENGTH_BYTES), "little")))
                 start = file.tell()
@@ -79,9 +86,11 @@ def list_tensors(paths: Iterable[Path]) -> Iterator[StoredTensor]:
             yield StoredTensor(path, version, key, shape, dtype, start + begin, end - begin)
 
 
-def _version(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+def join(shape: tuple[int, ...], dtype: np.dtype, parts: list[StoredTensor]) -> lazy.LazyWeight:
+    """The leaf that these tensors fill, one after another."""
+    weight = lazy.join(shape, dtype, [part.read for part in parts])
+    extents = [extent for part in parts if (extent := part.extent(dtype))]
+    return replace(weight, extents=extents) if len(extents) == len(parts) else weight
 
 
 @contextlib.contextmanager
