@@ -1,12 +1,15 @@
 """Runs `finetune`, asks transformers for the taught answers, and repeats the recipe in PyTorch.
 
-All flags go to `finetune`. The data must be JSON Lines with "messages". PyTorch gets the same
+Other flags go to `finetune`. The data must be JSON Lines with "messages". PyTorch gets the same
 sequences in each step, but one to a row, so that the comparison also checks the packing.
 examples/island.jsonl suits it: conversations that a model wrote, about an invented island.
 """
 
+import argparse
+import itertools
 import json
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,6 +52,11 @@ def unpacked(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     return pad(batch["tokens"], 0), pad(labels, -100)
 
 
+def _on_disk(like: torch.Tensor, folder: Path | None) -> torch.Tensor:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=tuple(like.shape)))
+
+
 def pytorch_losses(settings: Settings) -> Iterator[float]:
     split = preparing.prepare(settings).split
     model = transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
@@ -58,6 +66,9 @@ def pytorch_losses(settings: Settings) -> Iterator[float]:
     ]
     (b1, b2), schedule = settings.adam_betas, recipe.schedule(settings, split.steps)
     optimizer = torch.optim.AdamW(groups, betas=(b1, b2), fused=True)
+    for weight in model.parameters() if settings.state_dir else ():
+        moments = {name: _on_disk(weight, settings.state_dir) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[weight] = moments | {"step": torch.zeros(())}
     for step in range(split.steps):
         rows = split.epochs.rows_of(step)
         tokens, targets = unpacked(split.training.batch(rows, len(rows)))
@@ -73,7 +84,10 @@ def pytorch_losses(settings: Settings) -> Iterator[float]:
         yield loss.item()
 
 
-def main(arguments: list[str]) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--compared", type=int, help="how many of the steps PyTorch takes")
+    args, arguments = parser.parse_known_args()
     if status := __main__.main(["finetune", *arguments]):
         return status
     settings = parse(arguments)
@@ -86,7 +100,8 @@ def main(arguments: list[str]) -> int:
     lines = (settings.output / METRICS).read_text().splitlines()
     ours, differences = (json.loads(line)["loss"] for line in lines), []
     print("| Step | jaxoffload | PyTorch |\n|---|---|---|")
-    for step, pair in enumerate(zip(ours, pytorch_losses(settings), strict=True), 1):
+    both = zip(ours, pytorch_losses(settings), strict=True)
+    for step, pair in enumerate(itertools.islice(both, args.compared), 1):
         print(f"| {step} | {pair[0]:.5f} | {pair[1]:.5f} |", flush=True)
         differences.append(abs(pair[0] - pair[1]))
     print(f"The largest difference is {max(differences):.1e}")
@@ -94,4 +109,4 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -217,7 +217,7 @@ bool Link::CanUpload() {
   return run_.IsSpilled(part) ? reads_.IsReady() : fence_.Admits(part.leaf, part.region);
 }
 
-void Link::Upload() {
+void Link::Upload() try {
   const auto& [part, element_bytes, offset, needs] = up_.pieces()[uploaded_];
   const Region& region = part.region;
   if (needs) device_.call(&Driver::follow_event, up_.stream(), up_.left(needs - 1), 0);
@@ -238,6 +238,9 @@ void Link::Upload() {
   }
   device_.call(&Driver::record_event, up_.entered(uploaded_), up_.stream());
   ++uploaded_;
+} catch (...) {
+  Break(std::current_exception());  // Before another thread can try the same piece again.
+  throw;
 }
 
 void Link::AnnounceRead() {

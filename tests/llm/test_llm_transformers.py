@@ -168,7 +168,14 @@ def test_a_head_that_differs_from_its_tied_embedding_is_loaded_untied(name, tmp_
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+    ],
+)
 def test_real_models_agree_both_ways(name, tmp_path):
     model, params, tokenizer = llm.load(name)
     tokens = tokenizer.encode("The capital of France is Paris, and that of Italy is Rome.")[None]
