@@ -20,8 +20,9 @@ import transformers
 from jaxoffload import __main__
 from jaxoffload.finetune import preparing, recipe
 from jaxoffload.finetune.data.packing import Batch
-from jaxoffload.finetune.run.output import METRICS
+from jaxoffload.finetune.running.output import METRICS
 from jaxoffload.finetune.settings import Settings, parse
+from jaxoffload.finetune.start import Start
 
 
 def answers(folder: Path, data: Path) -> Iterator[tuple[str, str]]:
@@ -58,7 +59,7 @@ def _on_disk(like: torch.Tensor, folder: Path | None) -> torch.Tensor:
 
 
 def pytorch_losses(settings: Settings) -> Iterator[float]:
-    split = preparing.prepare(settings).split
+    split = preparing.prepare(Start(settings)).split
     model = transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
     groups = [
         {"params": [x for x in model.parameters() if (x.ndim > 1) == decays], "weight_decay": decay}

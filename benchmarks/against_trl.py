@@ -18,7 +18,7 @@ import trl
 
 from benchmarks.two_stages import MODEL, PAIRS
 from jaxoffload import __main__, llm
-from jaxoffload.finetune.run.output import METRICS
+from jaxoffload.finetune.running.output import METRICS
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}

@@ -1,4 +1,4 @@
-"""`python -m jaxoffload doctor`, `finetune`, `export` and `plan`."""
+"""`python -m jaxoffload doctor`, `finetune`, `export`, `evaluate` and `plan`."""
 
 import argparse
 import sys
@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxoffload import doctor
-from jaxoffload._errors import InputError
-from jaxoffload.checkpoint.reader import CheckpointError
-from jaxoffload.finetune import settings
+from jaxoffload.finetune import settings, synonyms
 
 PROGRAM = "python -m jaxoffload"
 
@@ -26,9 +24,18 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     settings.add_flags(command("finetune", "Fine-tunes a language model on a file of examples."))
     export = command("export", "Writes the model of a run's newest checkpoint, finished or not.")
     settings.add_export_flags(export)
+    settings.evaluation_flags(command("evaluate", "Gives a model's loss on a file of examples."))
     plan = command("plan", "Says whether a fine-tune fits a machine, from config.json alone.")
     settings.add_flags(plan, is_plan=True)
-    return parser.parse_args(arguments)
+    flags, unknown = parser.parse_known_args(arguments)
+    own = commands.choices[flags.command]
+    for flag in (x for x in unknown if x.startswith("--")):
+        own.error(
+            f"unknown flag {flag}. {synonyms.explain(flag, [x.dest for x in own._actions], True)}"
+        )
+    if unknown:
+        own.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,10 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"{PROGRAM} {command}: error: {error}", file=sys.stderr)
         return 2  # As for a flag that the parser refuses.
     try:
-        if chosen is None:
-            return commands.export(flags["output"], flags["step"], flags["model"])
-        return commands.plan(chosen) if command == "plan" else commands.finetune(chosen)
-    except (InputError, CheckpointError, ImportError, MemoryError, OSError) as error:
+        status: int = getattr(commands, command)(chosen) if chosen else commands.export(**flags)
+        return status
+    except commands.EXPECTED as error:
         print(f"{PROGRAM} {command}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

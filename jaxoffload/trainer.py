@@ -259,6 +259,11 @@ class Trainer:
         return self._checkpointer.save(directory, keep, extra)
 
     @_guarded
+    def save_params(self, directory: str | os.PathLike[str], *, extra: PyTree = None) -> str:
+        """Adds a checkpoint of the weights alone, for `read_params`, and deletes no other."""
+        return self._checkpointer.save_params(directory, extra)
+
+    @_guarded
     def restore(self, directory: str | os.PathLike[str], *, extra: PyTree = None) -> PyTree:
         """Continues from the newest complete checkpoint in `directory`, or the one that it is.
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxoffload import __main__, llm
-from jaxoffload.finetune.run.output import Output
+from jaxoffload.finetune.running.output import Output
 
 Result = namedtuple("Result", "status out err")
 

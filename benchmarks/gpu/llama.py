@@ -26,7 +26,7 @@ from benchmarks.shapes import SHAPES
 from jaxoffload import _host, llm
 from jaxoffload._types import PyTree
 from jaxoffload.finetune.data.packing import Batch
-from jaxoffload.finetune.run import training
+from jaxoffload.finetune.running import training
 from jaxoffload.finetune.settings import parse
 from jaxoffload.finetune.sizing import here
 from jaxoffload.finetune.sizing.job import Job

@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +70,18 @@ class Checkpointer:
             uncached=self._uncached,
         )
         return str(path)
+
+    def save_params(self, root: str | os.PathLike[str], extra: PyTree) -> str:
+        pipeline = self._pipeline
+        arrays, metadata = (
+            _params(pipeline.settle()),
+            _metadata(pipeline.progress, pipeline.options),
+        )
+        options: dict[str, Any] = {"keep": 1, "extra": extra, "uncached": self._uncached}
+        lineage = directory.Lineage()  # It knows no other checkpoint, so none is deleted.
+        return str(
+            directory.save(root, arrays, metadata, pipeline.cluster, lineage=lineage, **options)
+        )
 
     def restore(self, root: str | os.PathLike[str], like: PyTree) -> PyTree:
         """Overwrites nothing that cannot be made again, until every byte has been checked."""

@@ -1,49 +1,67 @@
-"""`finetune`, `export` and `plan`, from their settings to their exit status."""
+"""`finetune`, `export`, `evaluate` and `plan`, from their settings to their exit status."""
 
 import gc
 import json
-import math
 import os
-import shlex
 import sys
+import tempfile
 from pathlib import Path
 
-import jax
 import numpy as np
 
-from jaxoffload._compat import xla_gpu
 from jaxoffload._errors import InputError
-from jaxoffload._types import PyTree
+from jaxoffload.checkpoint.reader import CheckpointError
 from jaxoffload.finetune import console, preparing, yaml_file
 from jaxoffload.finetune.console import say
 from jaxoffload.finetune.data import dataset
 from jaxoffload.finetune.preparing import Prepared
-from jaxoffload.finetune.run import display, keeping, publishing, trackers, training
-from jaxoffload.finetune.run.identity import Identity
-from jaxoffload.finetune.run.output import SETTINGS, Output, require_writable
+from jaxoffload.finetune.running import (
+    best,
+    continuing,
+    display,
+    hints,
+    keeping,
+    publishing,
+    sampling,
+    trackers,
+    training,
+)
+from jaxoffload.finetune.running.identity import Identity, require_its_base
+from jaxoffload.finetune.running.output import (
+    CHECKPOINTS,
+    RUN,
+    SETTINGS,
+    Output,
+    Saved,
+    require_writable,
+)
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import drives, estimate, forecast, here
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.finetune.sizing.pace import Pace
+from jaxoffload.finetune.start import Start
 from jaxoffload.fit import gpus, machine
 from jaxoffload.fit.search import Choice
-from jaxoffload.llm import embeddings
+from jaxoffload.llm.config import Tuning
 from jaxoffload.llm.guards import require_packages
-from jaxoffload.llm.hub import exporting, loading
-from jaxoffload.llm.hub.source import Source
+from jaxoffload.llm.hub import exporting
+from jaxoffload.llm.hub.source import ADAPTER, Source
 
-FEW_UPDATES = 30  # Adam moves a weight by about the learning rate in each.
-SMALL_MODEL = 200_000_000  # The rate that teaches such a model a small file would harm a large one.
-MOST_TOKENS_NAMED = 8
+EXPECTED = (InputError, CheckpointError, ImportError, MemoryError, OSError)  # They say what to do.
+MERGED = "merged"  # A folder in --output.
+# What `evaluate` takes of the settings.
+EVALUATED = ["model", "data", "encoding", "chat_template", "subset", "split", "columns", "seq_len"]
+EVALUATED += ["batch_size", "special_tokens", "template", "dtype", "stream_params", "transfer"]
+EVALUATED += ["attention", "host_memory", "state_dir"]
 
 
 def plan(settings: Settings) -> int:
-    model = loading.describe(settings.model)
+    start = Start(settings)
+    model, settings, steps = start.describe(), start.settings, settings.steps
     job = Job(model, settings, settings.rows, preparing.longest_row(model, settings))
-    steps = settings.steps
     if settings.data:  # Short or few examples make a smaller job.
         try:
-            prepared = preparing.prepare(settings)
+            prepared = preparing.prepare(start)
             job, steps = prepared.job, prepared.split.steps
         except InputError as error:
             print(f"Planning full rows and batches, without --data: {error}", file=sys.stderr)
@@ -52,9 +70,39 @@ def plan(settings: Settings) -> int:
     return 0
 
 
+def evaluate(settings: Settings) -> int:
+    """The mean cross-entropy of all the data, as a validation would measure it."""
+    if settings.objective != "sft":
+        raise InputError(
+            "evaluate gives the cross-entropy. DPO's loss needs the model it began from"
+        )
+    start = Start(Settings(**{name: getattr(settings, name) for name in EVALUATED}, held_out=0))
+    if start.adapter:
+        require_its_base(start.source.folder, start)
+    prepared = preparing.prepare(start)
+    data, rows = prepared.data, prepared.split.training
+    for note in (*data.notes, *data.found.notes):
+        print(note, file=sys.stderr)
+
+    model, params, _ = start.load()
+    job = prepared.job._replace(model=model, is_evaluation=True)
+    job = job._replace(model=model.with_implementations(here.try_kernels(job, None, {})))
+    choice = here.decide(job, data.ids.nbytes + data.taught.nbytes, None)
+    os.environ.update(choice.environment)
+    with hints.explaining_memory(choice), training.start(job, choice, params, 1) as trainer:
+        batches = rows.batches(np.arange(len(rows)), choice.layout.rows)
+        found = training.evaluate(trainer, job.objective, batches)
+    if not np.isfinite(found["loss"]):
+        raise InputError(f"the loss of {settings.model} is not finite")
+    found |= {"examples": data.examples, "taught_tokens": int(data.taught.sum())}
+    text = "Loss {loss:.4f}, over {taught_tokens:,} tokens of {examples:,} examples."
+    print(json.dumps(found) if settings.json else text.format(**found))
+    return 0
+
+
 def finetune(settings: Settings) -> int:
     if settings.preview:
-        for text in preparing.show(settings):
+        for text in preparing.show(Start(settings)):
             say(text)
         return 0
     with console.detached():
@@ -70,51 +118,95 @@ def _finetune(settings: Settings) -> int:
     output = Output(settings.output)
     if settings.state_dir:
         require_writable(settings.state_dir, "--state-dir")
+    if settings.sample:
+        sampling.require_own_file(output)
 
     identity = Identity(settings, output)
-    prepared = preparing.prepare(settings, identity.origin)
+    start, settings = identity.start, identity.start.settings
+    prepared = preparing.prepare(start, identity.origin)
     data, held_out = prepared.data, prepared.split.held_out.dataset
     identity.add_data(data, held_out)
     say(preparing.describe(prepared))
 
     output.repair()
-    if output.is_exported:
+    reopened = continuing.reopen(output, settings, identity.changes, prepared.split.steps)
+    if output.is_exported and not reopened:
         say(f"{output.folder} holds the result of this run already.")
         return 0
     exporting.require_exportable(output.folder)
     with output.held():
-        identity.claim()
+        identity.claim(**reopened)
         dataset.store(output.checkpoints, data, held_out)
-        output.write_run(settings=yaml_file.describe(vars(settings), identity.source.is_local))
+        text = yaml_file.describe(vars(settings), start.source.is_local)
+        output.write_run(settings=text + continuing.history(output.run))
         output.write_unless_theirs(SETTINGS, output.run["settings"])
-        if output.is_trained and keeping.has_lost_its_end(output, prepared.split.steps):
+        last = output.run.get("last_step", prepared.split.steps)
+        if output.is_trained and keeping.has_lost_its_end(output, last):
             output.write_run(trained=False)
-        if not output.is_trained and (signal := _train(prepared, identity.source, output)):
+        if not output.is_trained and (signal := _train(prepared, start, output)):
             return 128 + signal
         gc.collect()  # The Trainer's memory and disk are for the export now.
         if not exporting.is_intact(output.description):
-            model, _ = loading.load_weights(identity.source)
-            exporting.write_description(output.description, model, prepared.tokenizer)
+            publishing.describe(output, start, start.load(prepared.inputs).model, prepared)
         publishing.export(output)
     return 0
 
 
-def export(folder: Path, step: int | None = None, model: str | None = None) -> int:
-    """Needs neither the data nor, while its description is whole, the model it began from."""
-    output = Output(folder)
-    output.require_whole_checkpoint()
-    if not output.saved():
-        raise InputError(f"{folder} holds no checkpoint of a finetune")
-    output.repair()
-    exporting.require_exportable(folder)
-    with output.held():
-        if not exporting.is_intact(output.description):
-            publishing.describe_again(output, model)
-        publishing.export(output, step)
+def export(
+    output: Path,
+    step: int | None = None,
+    model: str | None = None,
+    to: Path | None = None,
+    merge: bool = False,
+    dtype: str | None = None,
+) -> int:
+    """Needs neither the data nor, but for a merge or a lost description, the first model."""
+    if dtype and not merge:
+        raise InputError("--dtype needs --merge")
+    if to and to.resolve() == output.resolve():
+        if merge:
+            raise InputError(
+                "a merged model cannot share its adapter's folder; choose another --to"
+            )
+        to = None
+    if (
+        merge
+        and (output / ADAPTER).exists()
+        and not (output / CHECKPOINTS).exists()
+        and step is None
+    ):
+        publishing.merge(output, output, to or output / MERGED, dtype, model)
+        return 0
+
+    run = Output(output)
+    run.require_whole_checkpoint()
+    if not run.saved() and not best.kept(run):
+        raise InputError(f"{output} holds no checkpoint of a finetune")
+    if merge and not run.run.get("recipe", {}).get("--lora-rank"):
+        raise InputError(f"--merge needs an adapter, and the run in {output} has none")
+    to = to or (output / MERGED if merge else None)
+    if to and (to / RUN).exists():
+        raise InputError(f"--to {to} holds another run, whose model it would replace")
+    run.repair()
+    exporting.require_exportable(to or output)
+
+    def merge_checkpoint(saved: Saved, _: bool) -> None:
+        assert to
+        with tempfile.TemporaryDirectory(dir=run.checkpoints) as folder:
+            publishing.write(run, saved, Path(folder))
+            publishing.merge(Path(folder), output, to, dtype, model)
+
+    with run.held():
+        if not exporting.is_intact(run.description):
+            publishing.describe_again(run, model)
+        if merge:
+            publishing.with_checkpoint(run, step, merge_checkpoint)
+        else:
+            publishing.export(run, step, to)
     return 0
 
 
-def _train(prepared: Prepared, source: Source, output: Output) -> int | None:
+def _train(prepared: Prepared, start: Start, output: Output) -> int | None:
     """Returns the signal that stopped it early, if one did."""
     job, split = prepared.job, prepared.split
     output.require_whole_checkpoint()
@@ -122,46 +214,52 @@ def _train(prepared: Prepared, source: Source, output: Output) -> int | None:
     kernels = here.try_kernels(job, output.layout, stored)
     output.write_run(kernels=kernels._asdict())
     job = job._replace(model=job.model.with_implementations(kernels))
-    choice, pace = _choose(job, prepared, source, output)
-    model, params = loading.load_weights(source)
-    if model.config != job.model.config:  # Only its weights show that a head is untied.
-        job = job._replace(model=model.with_implementations(kernels))
-        choice, pace = _choose(job, prepared, source, output)
+    choice, pace = _choose(job, prepared, start.base, output)
+    weights = start.load(prepared.inputs)
+    loaded = job._replace(model=weights.model.with_implementations(kernels))
+    # Only its weights show that a head is untied, or that a token is blank.
+    is_other = loaded.model.config != job.model.config
+    if is_other or (loaded.roles != job.roles and job.model.config.tuning != Tuning()):
+        job = loaded
+        choice, pace = _choose(job, prepared, start.base, output)
     os.environ.update(choice.environment)
-    exporting.write_description(output.description, model, prepared.tokenizer)
+    publishing.describe(output, start, weights.model, prepared)
     if not output.saved():
-        params = _start_blank_rows(params, prepared.inputs)
+        hints.note_new_rows(weights, prepared.inputs)
     say(f"  {here.describe_kernels(kernels)}")
-    _warn_if_short(prepared)
+    hints.warn_if_short(prepared)
 
-    gpu = gpus.identify(choice.machine.name)
+    gpu, params = gpus.identify(choice.machine.name), weights.params
     try:
-        with training.start(job, choice, params, split.steps) as trainer:
-            loop = training.Loop(trainer, job, choice.layout, split, output)
+        with (
+            hints.explaining_memory(choice),
+            training.start(job, choice, params, split.steps) as trainer,
+        ):
+            loop = training.Loop(trainer, job, choice.layout, prepared, output, params)
             if loop.step:
                 say(f"Resuming after step {loop.step:,}.")
             signal = loop.run(display.Expected(pace, gpu.peak_tflops) if gpu else None)
     except training.DivergedError as error:
-        raise InputError(f"{error}. {_advice_after_divergence(job.settings, output)}") from None
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not xla_gpu.is_out_of_memory(error):
-            raise
-        raise InputError(_explain_lack_of_memory(error, choice)) from None
+        raise InputError(f"{error}. {hints.after_divergence(job.settings, output)}") from None
     if signal:
         say(f"Saved step {loop.step:,} of {split.steps:,}. The same command resumes from there.")
-    else:
-        output.write_run(trained=True, exported=False)
-        say(display.describe_result(output.records))
-    return signal
+        return signal
+    output.write_run(trained=True, exported=False, last_step=loop.step)
+    if loop.step < split.steps:
+        say(f"Stopped at step {loop.step:,}, as --patience validations have brought no gain.")
+    say(display.describe_result(output.records, job.settings.keep_best))
+    return None
 
 
 def _choose(job: Job, prepared: Prepared, source: Source, output: Output) -> tuple[Choice, Pace]:
     data, saved = prepared.data, output.saved()
     choice = here.decide(job, data.ids.nbytes + data.taught.nbytes, output.layout)
     updates = prepared.split.steps - (saved[-1].step if saved else 0)
-    needs = drives.needs(job, choice, source, len(saved), updates)
+    needs = drives.needs(job, choice, source, len(saved), updates, bool(best.kept(output)))
     drives.require(needs)
     say(here.describe(choice, output.layout))
+    if (trained := job.roles.trained) < (total := estimate.parameters(job.model)):
+        say(f"  {trained:,} of {total:,} parameters train.")
     rates, folder = None, job.settings.state_dir
     if folder and (size := choice.host.footprint.disk):
         rates = drives.measure(drives.nearest_existing(folder), size)
@@ -174,62 +272,3 @@ def _choose(job: Job, prepared: Prepared, source: Source, output: Output) -> tup
     if gpus.identify(choice.machine.name):
         say(f"  {here.describe_pace(job, pace, updates)}")
     return choice, pace
-
-
-def _warn_if_short(prepared: Prepared) -> None:
-    job, split = prepared.job, prepared.split
-    if split.steps >= FEW_UPDATES:
-        return
-    more = f"--epochs {math.ceil(FEW_UPDATES / split.epochs.steps)}"
-    if job.settings.steps:
-        more = f"--steps {FEW_UPDATES}"
-    rate = job.objective.small_models_rate
-    if rate and job.settings.learning_rate < rate and estimate.parameters(job.model) <= SMALL_MODEL:
-        more += f" and --learning-rate {np.format_float_scientific(rate, trim='-', exp_digits=1)}"
-    say(
-        f"Warning: too few updates ({split.steps}) to teach the model much. To have it learn a "
-        f"small file, start again with another --output, {more}."
-    )
-
-
-def _start_blank_rows(params: PyTree, inputs: dict[int, str]) -> PyTree:
-    params, blank = embeddings.fill_blank_rows(params, np.array(list(inputs)))
-    if blank:
-        names = ", ".join(inputs[token] for token in blank[:MOST_TOKENS_NAMED])
-        say(
-            f"  The embeddings of {len(blank):,} of the data's tokens are zero, and start from the "
-            f"mean of the others: {dataset.printable(names)}"
-        )
-    return params
-
-
-def _explain_lack_of_memory(error: Exception, choice: Choice) -> str:
-    detail = str(error)[:200]
-    if not xla_gpu.is_out_of_pinned_memory(error):
-        advice = f"Is another program using the GPU? Else run again with {_smaller_job(choice)}"
-        return f"out of memory ({detail}). {advice}"
-    advice = "Run again with --transfer direct, which trains within such a limit"
-    if choice.layout.transfer == "direct":
-        advice = "Under WSL2, raise `memory` in .wslconfig"
-    return f"the driver will pin no more of the host's memory ({detail}). {advice}"
-
-
-def _smaller_job(choice: Choice) -> str:
-    """Streaming and offloading may change within a run. The size of a batch may not."""
-    if not choice.layout.stream_params and choice.layout.transfer != "callback":
-        return "--stream-params"
-    if not choice.layout.offload_activations and choice.layout.transfer == "direct":
-        return "--offload-activations"
-    smaller = "--batch-size" if choice.layout.rows > choice.machine.devices else "--seq-len"
-    return f"another --output and a smaller {smaller}"
-
-
-def _advice_after_divergence(settings: Settings, output: Output) -> str:
-    advice = (
-        "No model is exported. Start again with another --output and --learning-rate "
-        f"{settings.learning_rate / 10:g}"
-    )
-    if best := min(reversed(output.saved()), key=lambda saved: saved.harm or 0, default=None):
-        command = f"python -m jaxoffload export --output {shlex.quote(str(output.folder))}"
-        advice += f", or take the model of step {best.step} with: {command} --step {best.step}"
-    return advice

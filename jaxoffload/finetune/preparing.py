@@ -10,14 +10,15 @@ import numpy as np
 
 from jaxoffload._errors import InputError
 from jaxoffload.finetune import objectives
-from jaxoffload.finetune.data import dataset, packing, preview
+from jaxoffload.finetune.data import dataset, mixing, packing, preview
 from jaxoffload.finetune.data.dataset import Dataset
 from jaxoffload.finetune.data.finding import Selection
 from jaxoffload.finetune.data.packing import Split
 from jaxoffload.finetune.data.tokenizing import Encoder
-from jaxoffload.finetune.settings import LONGEST_DEFAULT, Settings
+from jaxoffload.finetune.settings import LONGEST_DEFAULT, Settings, flag_of
 from jaxoffload.finetune.sizing.job import Job
-from jaxoffload.llm.hub import documents, loading
+from jaxoffload.finetune.start import Start
+from jaxoffload.llm.hub import documents
 from jaxoffload.llm.hub.tokenizer import Tokenizer
 from jaxoffload.llm.model import Model
 
@@ -29,14 +30,12 @@ class Origin(NamedTuple):
     """What a run keeps from its first start.
 
     Attributes:
-        revision: The model's commit on the hub.
         date: The one that a chat template prints.
         commits: Those of the data sets on the hub.
         cache: The folder with its tokens.
         validates_on_all: Whether it validates on examples that it trains on too.
     """
 
-    revision: str | None = None
     date: datetime.date | None = None
     commits: Mapping[str, str] = {}
     cache: Path | None = None
@@ -49,6 +48,8 @@ class Prepared(NamedTuple):
     Attributes:
         tokenizer: As an export has it.
         inputs: The text of each token that the model reads.
+        stops: The tokens at which an answer ends.
+        prompts: The tokens of each of --sample.
     """
 
     job: Job
@@ -56,11 +57,16 @@ class Prepared(NamedTuple):
     split: Split
     tokenizer: documents.TokenizerFiles
     inputs: dict[int, str]
+    stops: list[int]
+    prompts: list[np.ndarray]
 
 
-def prepare(settings: Settings, origin: Origin = Origin()) -> Prepared:  # noqa: B008
+def prepare(start: Start, origin: Origin = Origin()) -> Prepared:  # noqa: B008
     """Reads and packs the data."""
-    model, encoder = _encoder(settings, origin)
+    settings, tokenizer, model = start.settings, start.tokenizer(), start.describe()
+    objective = objectives.of(model, settings)
+    encoder = _encoder(objective.encoder, model, tokenizer, settings, origin)
+    prompts = _prompts(model, tokenizer, settings, origin)
     loaded: list[Dataset] = []
     for selection in _selections(settings):
         commits = loaded[0].found.commits if loaded else {}  # Two splits come from one commit.
@@ -84,7 +90,16 @@ def prepare(settings: Settings, origin: Origin = Origin()) -> Prepared:  # noqa:
         flag = "--eval-data" if settings.eval_data else "--eval-split"
         raise InputError(f"every example of {flag} is in --data too, so it would validate nothing")
 
-    kind = objectives.of(model, settings).rows
+    for name in (
+        x for x in ("keep_best", "patience") if getattr(settings, x) and not held_out.size
+    ):
+        raise InputError(
+            f"{flag_of(name)} needs examples to validate on: --held-out or --eval-data"
+        )
+    if settings.data_weights:
+        trained = mixing.mix(data, trained, settings.data, settings.data_weights, settings.seed)
+
+    kind = objective.rows
     rows = kind(data, trained, length)
     epochs = packing.Epochs(len(rows), settings.rows, settings.seed)
     steps = settings.steps or math.ceil(settings.epochs * epochs.steps)
@@ -95,7 +110,7 @@ def prepare(settings: Settings, origin: Origin = Origin()) -> Prepared:  # noqa:
     inputs = {token: encoder.tokenizer.decode([token]) for token in tokens}
     example = round(np.average(data.lengths, weights=data.lengths))
     job = Job(model, settings, epochs.rows, length, example)
-    return Prepared(job, data, split, files, inputs)
+    return Prepared(job, data, split, files, inputs, list(tokenizer.eos_ids), prompts)
 
 
 def tokenizer_files(
@@ -110,19 +125,32 @@ def tokenizer_files(
     return documents.of_tokenizer(model, tokenizer)
 
 
-def show(settings: Settings) -> Iterator[str]:
+def show(start: Start) -> Iterator[str]:
+    settings, tokenizer, model = start.settings, start.tokenizer(), start.describe()
     assert settings.preview
-    _, encoder = _encoder(settings, Origin())
+    encoder = _encoder(objectives.of(model, settings).encoder, model, tokenizer, settings, Origin())
     return preview.describe(_selections(settings), encoder, settings.preview)
 
 
-def _encoder(settings: Settings, origin: Origin) -> tuple[Model, Encoder]:
-    model = loading.describe(settings.model, origin.revision, attention=settings.attention)
-    tokenizer = loading.load_tokenizer(settings.model, origin.revision)
+def _encoder(
+    kind: type[Encoder], model: Model, tokenizer: Tokenizer, settings: Settings, origin: Origin
+) -> Encoder:
     most = min(longest_row(model, settings), model.config.context)
     date, vocabulary = origin.date or datetime.date.today(), model.config.vocabulary
-    kind = objectives.of(model, settings).encoder
-    return model, kind(tokenizer, settings.model, most, date, settings.chat_template, vocabulary)
+    options = settings.chat_template, vocabulary, settings.special_tokens
+    return kind(tokenizer, settings.model, most, date, *options)
+
+
+def _prompts(
+    model: Model, tokenizer: Tokenizer, settings: Settings, origin: Origin
+) -> list[np.ndarray]:
+    if not settings.sample:
+        return []
+    encoder = _encoder(Encoder, model, tokenizer, settings, origin)
+    prompts, context = list(map(encoder.prompt, settings.sample)), model.config.context
+    if (longest := max(map(len, prompts))) >= context:
+        raise InputError(f"a --sample has {longest:,} tokens, and the model takes {context:,}")
+    return prompts
 
 
 def _selections(settings: Settings) -> list[Selection]:
@@ -156,6 +184,7 @@ def describe(prepared: Prepared) -> str:
         f"Data: {data.examples:,} examples, {int(data.lengths.sum()):,} tokens, "
         f"{int(data.taught.sum()):,} of them in the loss",
         *(notes or ["none cut, none left out"]),
+        *mixing.describe(data, rows.sequences, prepared.job.settings.data),
         f"{len(split.held_out.sequences):,} held out for validation",
     ]
     if evaluation is not data:

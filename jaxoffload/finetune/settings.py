@@ -1,10 +1,10 @@
-"""The flags of `finetune` and `plan`."""
+"""The flags of the commands."""
 
 import argparse
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,19 @@ from jaxoffload.fit import gpus
 from jaxoffload.fit.jobs import STATE_DTYPES
 
 LONGEST_DEFAULT = 2048  # Of a row, in tokens.
-DPO_LEARNING_RATE = 1e-6  # TRL's default too. DPO needs a far lower one than a supervised run.
+# By objective. DPO's is TRL's default too. Adapters want ten times as much (Schulman et al., 2025).
+RATES, LORA_RATES = {"sft": 2e-5, "dpo": 1e-6}, {"sft": 2e-4, "dpo": 1e-5}
+LORA_ALPHA = 32.0  # With one alpha for every rank, one rate suits them all.
 TRANSFERS = ("pinned", "direct", "callback")
 # Pairs of flags that exclude each other. One on the command line replaces the other in --config.
 RIVALS = [("steps", "epochs"), ("held_out", "eval_data"), ("held_out", "eval_split")]
 # The settings that make a run what it is, with its model and its data.
 RECIPE = ["steps", "epochs", "seq_len", "batch_size", "accumulate", "learning_rate", "held_out"]
 RECIPE += ["seed", "objective", "beta", "schedule", "warmup", "weight_decay", "adam_betas"]
-RECIPE += ["clip_norm", "balance_loss"]
+RECIPE += ["clip_norm", "balance_loss", "lora_rank", "lora_alpha", "lora_targets", "freeze"]
+RECIPE += ["special_tokens", "data_weights"]
+# Those that --continue may change.
+CHANGEABLE = ["steps", "epochs", "learning_rate", "schedule", "warmup", "weight_decay", "clip_norm"]
 HELP = functools.partial(argparse.HelpFormatter, max_help_position=32)  # One line for each flag.
 
 
@@ -39,6 +44,14 @@ class Settings:
     eval_data: Sequence[Path] = ()
     eval_split: str | None = None
     preview: int | None = None
+    data_weights: Sequence[float] = ()
+    special_tokens: Sequence[str] = ()
+    template: str | None = None
+
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: Sequence[str] = ()
+    freeze: Sequence[str] = ()
 
     objective: str = "sft"
     beta: float = 0.1
@@ -47,7 +60,7 @@ class Settings:
     seq_len: int | None = None
     batch_size: int = 8
     accumulate: int | None = None
-    learning_rate: float = 2e-5
+    learning_rate: float = RATES["sft"]
     schedule: str = "cosine"
     warmup: float = 0.05
     weight_decay: float = 0.01
@@ -61,6 +74,12 @@ class Settings:
     save_minutes: float | None = None
     keep_checkpoints: int = 1
     report_to: Sequence[str] = ()
+    save_steps: int | None = None
+    keep_best: bool = False
+    patience: int | None = None
+    sample: Sequence[str] = ()
+    sample_tokens: int = 64
+    continue_: bool = False
 
     dtype: str | None = None
     state_dtype: str | None = None
@@ -75,6 +94,8 @@ class Settings:
     gpu_memory: int | None = None
     devices: int = 1
     json: bool = False
+
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # No flag: those that were.
 
     @property
     def rows(self) -> int:
@@ -112,11 +133,39 @@ def resolve(given: dict[str, Any], is_plan: bool = False) -> Settings:
             raise ValueError(f"--{name} is required, as a flag or in --config")
     if "gpu_memory" in values:
         values.setdefault("gpu", "rtx4090")
-    if values.get("objective") == "dpo":
-        values.setdefault("learning_rate", DPO_LEARNING_RATE)
-    elif "beta" in values:
-        raise ValueError("--beta needs --objective dpo. Those of Adam are --adam-betas")
+    _require_consistent(values)
+    values["given"] = frozenset(values)
+    values["continue_"] = values.pop("continue", False)
+    rates = LORA_RATES if "lora_rank" in values else RATES
+    values.setdefault("learning_rate", rates[values.get("objective", "sft")])
+    if "lora_rank" in values:
+        values.setdefault("lora_alpha", LORA_ALPHA)
     return Settings(**values)
+
+
+def _require_consistent(values: dict[str, Any]) -> None:
+    if "beta" in values and values.get("objective") != "dpo":
+        raise ValueError("--beta needs --objective dpo. Those of Adam are --adam-betas")
+    for name in ("lora_alpha", "lora_targets"):
+        if name in values and "lora_rank" not in values:
+            raise ValueError(f"{flag_of(name)} needs --lora-rank")
+    if "freeze" in values and "lora_rank" in values:
+        raise ValueError("--freeze is for a full fine-tune. --lora-targets chooses the adapters")
+    weights, sources = len(values.get("data_weights", ())), len(values.get("data", ()))
+    if weights and sources and weights != sources:
+        raise ValueError(f"--data-weights needs one number for each of the {sources} of --data")
+
+
+def evaluation_flags(parser: argparse.ArgumentParser) -> None:
+    """It takes all of `finetune`'s, so that one --config serves both, but lists only its own."""
+    own = {"config", "model", "data", "subset", "split", "columns", "encoding", "chat_template"}
+    own |= {"seq_len", "batch_size", "dtype", "attention", "host_memory"}
+    for name, flag in add_flags(parser).items():
+        flag.help = flag.help if name in own else argparse.SUPPRESS
+    for group in parser._action_groups:
+        group.description = None
+    parser.usage = "%(prog)s --model NAME --data SOURCE [flags]"
+    parser.add_argument("--json", action="store_true", help="prints one JSON object")
 
 
 def add_flags(parser: argparse.ArgumentParser, is_plan: bool = False) -> dict[str, argparse.Action]:
@@ -141,13 +190,18 @@ def add_flags(parser: argparse.ArgumentParser, is_plan: bool = False) -> dict[st
     span = _number(float, "a share below 1 or a whole number of steps", is_span)
     seed = _number(int, "a whole number of at least 0", lambda x: x >= 0)
     minutes = _number(float, "a number of at least 0", lambda x: 0 <= x <= math.inf)
+    rank = _number(int, "a whole number from 1 to 4096", lambda x: 1 <= x <= 4096)
     switch = argparse.BooleanOptionalAction
 
     group = parser.add_argument_group("files")
     add("--config", "FILE", "YAML with any flags; those given here win", _path)
-    add("--model", "NAME", "on the Hugging Face hub, or a folder")
+    add("--model", "NAME", "or an adapter, on the hub or in a folder")
     add("--data", "SOURCE", "files, folders or data sets on the hub", _path, nargs="+")
     add("--output", "DIR", "for the model and the run's files", _path)
+    add("--continue", None, "takes that run on, longer or at another rate", action="store_true")
+
+    group = parser.add_argument_group("data")
+    add("--data-weights", "W", "each source's share of the examples", positive, nargs="+")
     add("--subset", "NAME", "of a data set that has several")
     add("--split", "NAME", "of a data set (default: train)")
     add("--columns", "KEY=COLUMN", "such as prompt=question", nargs="+")
@@ -156,6 +210,14 @@ def add_flags(parser: argparse.ArgumentParser, is_plan: bool = False) -> dict[st
     add("--preview", "N", "only prints N examples, as they are taught", count)
     add("--encoding", "NAME", "of the data, if not UTF-8, UTF-16 or UTF-32", _encoding)
     add("--chat-template", None, 'for "prompt" and "completion" (default: yes)', action=switch)
+    add("--template", "SOURCE", "a chat template, from a file or a model", _text)
+    add("--special-tokens", "TOKEN", "added if missing, and read as tokens", _text, nargs="+")
+
+    group = parser.add_argument_group("what trains", "By default, every weight.")
+    add("--lora-rank", "R", "adapters alone, at ten times the usual rate", rank)
+    add("--lora-alpha", "A", f"over the rank, their scale (default: {LORA_ALPHA:g})", positive)
+    add("--lora-targets", "PATTERN", "such as q_proj (default: all matrices)", _text, nargs="+")
+    add("--freeze", "PATTERN", "holds such tensors still", _text, nargs="+")
 
     group = parser.add_argument_group("recipe")
     add("--objective", "NAME", "sft, or dpo for preferences", choices=("sft", "dpo"))
@@ -165,7 +227,7 @@ def add_flags(parser: argparse.ArgumentParser, is_plan: bool = False) -> dict[st
     add("--seq-len", "N", f"tokens in a row (default: up to {LONGEST_DEFAULT})", count)
     add("--batch-size", "N", "rows on all GPUs together", count)
     add("--accumulate", "N", "batches in an update (default: as few as fit)", count)
-    add("--learning-rate", "RATE", f"at its peak; for DPO {DPO_LEARNING_RATE}", positive)
+    add("--learning-rate", "RATE", f"at its peak; for DPO {RATES['dpo']}", positive)
     add("--schedule", "NAME", "%(choices)s", choices=("cosine", "linear", "constant"))
     add("--warmup", "N", "steps, or a share of them", span)
     add("--weight-decay", "X", "of the matrices", amount)
@@ -178,7 +240,12 @@ def add_flags(parser: argparse.ArgumentParser, is_plan: bool = False) -> dict[st
     group = parser.add_argument_group("progress")
     add("--eval-every", "N", "steps (default: a tenth of the run)", count)
     add("--save-minutes", "N", "between checkpoints (default: 30, or more if large)", minutes)
+    add("--save-steps", "N", "between checkpoints, besides", count)
     add("--keep-checkpoints", "N", "the newest ones", count)
+    add("--keep-best", None, "exports the lowest validation loss", action=switch)
+    add("--patience", "N", "stops after so many validations with no gain", count)
+    add("--sample", "PROMPT", "answered at each validation", _text, nargs="+")
+    add("--sample-tokens", "N", "in such an answer at most", count)
     add("--report-to", "NAME", "%(choices)s", nargs="*", choices=("tensorboard", "wandb"))
 
     group = parser.add_argument_group("memory", "What is not given is chosen to fit.")
@@ -211,7 +278,10 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--output", type=_path, required=True, metavar="DIR", help="as given to finetune")
     add("--step", type=int, help="of an older checkpoint that the run has kept")
-    add("--model", help="where the run's first model is now, if the run lacks its description")
+    add("--to", type=_path, metavar="OTHER", help="writes there, and leaves DIR as it is")
+    add("--merge", action="store_true", help="adds an adapter to its model (default: DIR/merged)")
+    add("--dtype", choices=STATE_DTYPES[:2], help="of a merged model (default: the base's)")
+    add("--model", help="where the run's first model is now, if it is needed and has moved")
 
 
 def _number(kind: type, wanted: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
@@ -234,6 +304,16 @@ def _path(text: str) -> Path:
     except (ValueError, RuntimeError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return Path(text).expanduser()
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid text") from None
+    if not text.strip():
+        raise argparse.ArgumentTypeError("must not be blank")
+    return text
 
 
 def _size(text: str) -> int:

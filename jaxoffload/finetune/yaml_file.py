@@ -1,7 +1,6 @@
 """Flags as a YAML file: what --config reads, and what a run leaves of its settings."""
 
 import argparse
-import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -10,12 +9,15 @@ from typing import Any
 
 import yaml
 
+from jaxoffload.finetune import synonyms
+
 MOST_BYTES = 1 << 20
 NULL, FLOAT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:float"
-PATHS = ("model", "data", "eval_data", "output", "state_dir")
+PATHS = ("model", "data", "eval_data", "output", "state_dir", "template")
 VARIABLE = re.compile(r"\$\{?(\w+)", re.ASCII)
 # Not part of a run: they say where it is, or make the command do something else.
-UNSAID = ("output", "preview", "gpu", "gpu_memory", "devices", "json")
+UNSAID = ("output", "preview", "gpu", "gpu_memory", "devices", "json", "given", "continue_")
+PRIVATE = ("sample", "sample_tokens")  # They change no bit of it.
 
 
 def read(path: Path, flags: Mapping[str, argparse.Action]) -> dict[str, Any]:
@@ -41,8 +43,8 @@ def read(path: Path, flags: Mapping[str, argparse.Action]) -> dict[str, Any]:
         if not isinstance(key, yaml.ScalarNode):
             raise ValueError(f"{where}: a key must be the name of a flag")
         if (name := key.value.replace("-", "_")) not in flags:
-            (nearest,) = difflib.get_close_matches(name[:80].lower(), flags, 1, 0)
-            raise ValueError(f"{where}: unknown key {key.value[:80]!r}. The nearest is {nearest}")
+            advice = synonyms.explain(name, flags)
+            raise ValueError(f"{where}: unknown key {key.value[:80]!r}. {advice}")
         if name in values:
             raise ValueError(f"{where}: {name} is given twice")
         try:
@@ -100,8 +102,9 @@ def describe(settings: Mapping[str, Any], is_model_local: bool) -> str:
     given = {x: value for x, value in settings.items() if value not in (None, (), [])}
     local = ["model"] * is_model_local
     local += [x for x in ("data", "eval_data") if any(map(os.path.lexists, given.get(x, ())))]
+    local += ["template"] * os.path.lexists(os.path.expanduser(given.get("template", "")))  # noqa: PTH111
     local += ["state_dir"] * ("state_dir" in given) + ["output"]
-    unsaid = {*local, *UNSAID, *["epochs"] * ("steps" in given)}
+    unsaid = {*local, *UNSAID, *PRIVATE, *["epochs"] * ("steps" in given)}
     unsaid |= set() if given["objective"] == "dpo" else {"beta"}
     plain = lambda x: str(x) if isinstance(x, Path) else x
     kept = {

@@ -42,6 +42,7 @@ class Layer:
         keys_are_values: Whether one projection makes both.
         shares: The name under which it leaves its keys and values for later layers, or finds them.
         reuses: Whether it finds them, and has none of its own.
+        adapted, frozen: Its share of a `Tuning`.
     """
 
     mixer: str
@@ -54,6 +55,8 @@ class Layer:
     shares: str | None = None
     reuses: bool = False
     mlp: str = "dense"
+    adapted: frozenset[str] = frozenset()
+    frozen: frozenset[str] = frozenset()
 
     @property
     def has_experts(self) -> bool:
@@ -63,6 +66,31 @@ class Layer:
     def kind(self) -> "Layer":
         """Layers of one kind differ only in values, so that one scan can run them."""
         return dataclasses.replace(self, window=None, rope=None)
+
+
+OUTSIDE = -1  # In place of a layer's number.
+FACTORS = ("_lora_a", "_lora_b")  # After a module's name: from its inputs, and to its outputs.
+
+
+class Tuning(NamedTuple):
+    """Which weights train. By default all do.
+
+    Attributes:
+        frozen: Without adapters, the weights that do not: each a layer's number and a dotted path.
+        rank: Of the adapters. With 0 there are none, though the layers stay stacked as for them.
+        adapted: Each a layer's number and a module.
+        whole: The modules outside the layers that train beside the adapters.
+    """
+
+    frozen: tuple[tuple[int, str], ...] = ()
+    rank: int = 0
+    alpha: float = 0.0
+    adapted: tuple[tuple[int, str], ...] = ()
+    whole: tuple[str, ...] = ()
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 class Stack(NamedTuple):
@@ -139,6 +167,16 @@ class Config:
     experts_inputs_first: bool = False
     gate_limit: float = math.inf
     gate_slope: float = 1.0
+    tuning: Tuning = dataclasses.field(default=Tuning(), repr=False)
+
+    def with_tuning(self, tuning: Tuning) -> "Config":
+        """Layers that train differently lie in different stacks."""
+        own = lambda pairs, number: frozenset(name for at, name in pairs if at == number)
+        layers = tuple(
+            dataclasses.replace(x, adapted=own(tuning.adapted, i), frozen=own(tuning.frozen, i))
+            for i, x in enumerate(self.all_layers)
+        )
+        return dataclasses.replace(self, all_layers=layers, tuning=tuning)
 
     @property
     def layers(self) -> int:

@@ -75,6 +75,7 @@ class Wrapper(NamedTuple):
     namings: tuple[Naming, ...]
     only: dict[str, tuple[object, ...]] = {}  # noqa: RUF012
     is_usually_tied: bool = True  # In the published models whose config.json does not say.
+    scope: str = "language_model."  # Tells its layers from its towers', in any class that loads it.
 
 
 _ROTARY = Family(
@@ -417,11 +418,21 @@ FAMILIES = {
 }
 
 WRAPPERS = {
-    "qwen3_5": Wrapper(("qwen3_5_text",), (_NESTED,)),
-    "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",), (_NESTED,)),
+    "qwen3_5": Wrapper(("qwen3_5_text",), (_NESTED,), scope=""),
+    "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",), (_NESTED,), scope=""),
     # Its own head would leave the logits uncapped.
     "gemma3": Wrapper(("gemma3_text",), (_BESIDE, _NESTED), {"final_logit_softcapping": (None,)}),
     "gemma4": Wrapper(("gemma4_text",), (_NESTED,)),
     "gemma4_unified": Wrapper(("gemma4_unified_text",), (_NESTED,)),
     "mistral3": Wrapper(("mistral", "ministral3"), (_BESIDE, _NESTED), is_usually_tied=False),
 }
+
+
+def namings_of(model_type: str) -> tuple[Naming, ...]:
+    return (WRAPPERS.get(model_type) or FAMILIES[model_type]).namings
+
+
+def naming_in_memory(model_type: str) -> Naming:
+    """That of a model which `transformers` has loaded."""
+    naming = _NESTED if model_type in WRAPPERS else FAMILIES[model_type].namings[0]
+    return naming._replace(experts="fused")

@@ -81,12 +81,30 @@ def join(shape: tuple[int, ...], dtype: DTypeLike, sources: Sequence[Read]) -> L
     return LazyWeight(shape, np.dtype(dtype), read)
 
 
+def cast(weight: LazyWeight, dtype: DTypeLike) -> LazyWeight:
+    return (
+        weight if weight.dtype == dtype else LazyWeight(weight.shape, np.dtype(dtype), weight.read)
+    )
+
+
+def by_rows(width: int, rows: Callable[[int, int], np.ndarray]) -> Read:
+    """For a matrix of which `rows(first, last)` makes those rows."""
+
+    def read(begin: int, end: int) -> np.ndarray:
+        first, last = begin // width, -(-end // width)
+        return rows(first, last).reshape(-1)[begin - first * width : end - first * width]
+
+    return read
+
+
 def constant(shape: tuple[int, ...], dtype: DTypeLike, value: float) -> LazyWeight:
     return LazyWeight(shape, np.dtype(dtype), lambda begin, end: np.full(end - begin, value, "f4"))
 
 
-def uniform(shape: tuple[int, ...], dtype: DTypeLike, seed: list[int]) -> LazyWeight:
-    """Random, with a deviation of `STDDEV`. The values do not depend on how they are sliced."""
+def uniform(
+    shape: tuple[int, ...], dtype: DTypeLike, seed: list[int], deviation: float = STDDEV
+) -> LazyWeight:
+    """Random. The values do not depend on how they are sliced."""
 
     def read(begin: int, end: int) -> np.ndarray:
         # Four values from each 64-bit draw: many times quicker than a normal distribution.
@@ -94,6 +112,6 @@ def uniform(shape: tuple[int, ...], dtype: DTypeLike, seed: list[int]) -> LazyWe
         count = end - begin
         bits = np.random.PCG64(seed).advance(draws).random_raw((skipped + count + 3) // 4)
         values = bits.view(np.int16)[skipped : skipped + count]
-        return values * np.float32(STDDEV * math.sqrt(3) / 2**15)
+        return values * np.float32(deviation * math.sqrt(3) / 2**15)
 
     return LazyWeight(shape, np.dtype(dtype), read)

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxoffload._errors import InputError
 from jaxoffload._types import PyTree
 from jaxoffload.llm import lazy
-from jaxoffload.llm.config import Config
+from jaxoffload.llm.config import FACTORS, OUTSIDE, Config, Tuning
 from jaxoffload.llm.families import FAMILIES
 from jaxoffload.llm.hub.source import Document
 from jaxoffload.llm.hub.storage import Storage
@@ -85,6 +85,36 @@ class Model:
     def with_implementations(self, implementations: Implementations) -> Self:
         """The same model, which takes these with no further trial."""
         return dataclasses.replace(self, implementations=implementations)
+
+    def with_tuning(self, tuning: Tuning) -> Self:
+        """Its tree of weights has the adapters too, and may be stacked otherwise."""
+        return dataclasses.replace(self, config=self.config.with_tuning(tuning))
+
+    @property
+    def base(self) -> Self:
+        """Without adapters."""
+        return self.with_tuning(self.config.tuning._replace(rank=0))
+
+    def trains(self, params: PyTree) -> PyTree:
+        """True for the leaves that its tuning trains: `Trainer(..., trainable=model.trains)`."""
+        tuning, stacks = self.config.tuning, self.config.stacks
+
+        def trains(path: KeyPath, _: object) -> bool:
+            keys = [entry.key for entry in path]
+            number, keys = (stacks[keys[0]][0], keys[1:]) if keys[0] in stacks else (OUTSIDE, keys)
+            if tuning.rank:
+                return keys[0].endswith(FACTORS) or keys[0] in tuning.whole
+            return (number, ".".join(keys)) not in tuning.frozen
+
+        return jax.tree.map_with_path(trains, params)
+
+    def next_tokens(self, params: PyTree, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+        """The likeliest one after the first `lengths` tokens of each row."""
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        unused = positions >= lengths[:, None]
+        hidden, head, _ = _decode(self, params, tokens, positions, unused.astype(jnp.int32), unused)
+        last = jnp.take_along_axis(hidden, lengths[:, None, None] - 1, 1)
+        return cross_entropy.logits(last, head, None)[:, 0].argmax(-1)
 
     def logits(self, params: PyTree, tokens: ArrayLike) -> jax.Array:
         """Next-token logits of shape [rows, length, vocabulary], in the dtype of the weights.

@@ -140,7 +140,9 @@ class ModelTree:
         """A frozen leaf keeps its first dtype, which must hold the new values as they are."""
         for leaf, value in [*zip(self.own, values, strict=False)][len(self.trained) :]:
             dtype = _trees.stored_type(leaf.type).dtype
-            if (new := _trees.to_numpy(value)).dtype != dtype and (new.astype(dtype) != new).any():
+            if _trees.stored_type(value).dtype == dtype:  # A lazy one need not be read.
+                continue
+            if ((new := _trees.to_numpy(value)).astype(dtype) != new).any():
                 raise TypeError(f"params{leaf.name} is frozen as {dtype}, not as {new.dtype}")
 
     def _unflatten(self, leaves: list[Leaf], values: Iterable[Any], rest: list[Any]) -> PyTree:

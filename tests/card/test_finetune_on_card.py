@@ -122,7 +122,7 @@ def test_a_step_of_real_size_runs_in_its_pool_and_moves_what_was_planned():
         from benchmarks.gpu.llama import random_batch, random_params
         from jaxoffload import llm
         from jaxoffload.finetune import settings
-        from jaxoffload.finetune.run import training
+        from jaxoffload.finetune.running import training
         from jaxoffload.finetune.sizing import forecast, here
         from jaxoffload.finetune.sizing.job import Job
         from jaxoffload.llm.network.layer import Implementations

@@ -15,8 +15,9 @@ from command import contents, metrics, run, weights
 from jaxoffload import llm
 from jaxoffload.finetune import commands, preparing, recipe
 from jaxoffload.finetune.data import finding
-from jaxoffload.finetune.run import training
+from jaxoffload.finetune.running import training
 from jaxoffload.finetune.settings import Settings
+from jaxoffload.finetune.start import Start
 from jaxoffload.llm.hub import loading
 from support import assert_close, assert_same_bits
 
@@ -60,7 +61,9 @@ def gradient(files):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(loading, "load", lambda *_, **__: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(
+        loading, "load_weights", lambda *_, **__: pytest.fail("the weights were loaded")
+    )
 
 
 @pytest.mark.slow
@@ -71,7 +74,7 @@ def test_a_run_is_optax_on_whole_batches(files, finished, tmp_path, gradient, cl
         llm.describe(files["model"]),
         Settings(files["model"], [files["data"]], **RECIPE),
     )
-    split = preparing.prepare(settings).split
+    split = preparing.prepare(Start(settings)).split
     rates, options = 0.0001 + 0.0009 * (1 + np.cos(np.pi * np.arange(6) / 5)) / 2, {}
     if clip is not None:
         flags = {"schedule": "linear", "warmup": 2, "weight_decay": 3, "clip_norm": clip}

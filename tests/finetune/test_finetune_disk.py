@@ -18,7 +18,7 @@ from compilers import follow_the_estimate
 from jaxoffload import _host, llm
 from jaxoffload.engine import budget, memory, pool
 from jaxoffload.finetune import settings
-from jaxoffload.finetune.run.output import Output
+from jaxoffload.finetune.running.output import Output
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import drives, estimate
 from jaxoffload.finetune.sizing.here import decide, describe

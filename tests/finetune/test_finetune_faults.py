@@ -17,8 +17,8 @@ import jaxoffload
 from chat_models import chat, jsonl
 from checkpoints import flip
 from command import metrics, run, terminated_after, weights
-from jaxoffload.finetune.run import display, training
-from jaxoffload.finetune.run.output import Output
+from jaxoffload.finetune.running import display, training
+from jaxoffload.finetune.running.output import Output
 from jaxoffload.llm.hub import exporting
 from support import assert_same_bits, child_environment
 
@@ -251,7 +251,7 @@ def test_a_validation_that_is_cut_short_is_made_up_for(flags, finish, tmp_path, 
 PAUSED = """
 import sys
 from jaxoffload.__main__ import main
-from jaxoffload.finetune.run.output import Output
+from jaxoffload.finetune.running.output import Output
 sys.modules["torch"] = None
 add = Output.add
 Output.add = lambda *x: (add(*x), print("paused", flush=True), sys.stdin.read(), print("more"))

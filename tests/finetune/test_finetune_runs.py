@@ -24,10 +24,11 @@ from fixtures import finetune_caches, finetune_runs
 from jaxoffload import llm
 from jaxoffload.engine import memory
 from jaxoffload.finetune import commands, preparing
-from jaxoffload.finetune.run import display, training
-from jaxoffload.finetune.run.output import Output
+from jaxoffload.finetune.running import display, training
+from jaxoffload.finetune.running.output import Output
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import drives, estimate
+from jaxoffload.finetune.start import Start
 from jaxoffload.state.block_file import BlockFile
 from support import ROOT, assert_close, assert_same_bits
 
@@ -88,7 +89,7 @@ def test_a_skipped_update_neither_blocks_the_export_nor_moves_the_schedule(
     flags = {"model": str(rewritten(base["model"], tmp_path / "model", overflow)), "batch_size": 1}
     flags |= {"data": tmp_path / "texts.jsonl", "epochs": 1}
     flags["data"].write_text(jsonl([{"text": "a" + "bc" * 20}] * 4))
-    split = preparing.prepare(Settings(**flags | {"data": [flags["data"]]})).split
+    split = preparing.prepare(Start(Settings(**flags | {"data": [flags["data"]]}))).split
     bad = split.training.sequences[split.epochs.rows_of(overflows_at)[0]]
     flags["data"].write_text(jsonl({"text": "aZ"[int(i == bad)] + "bc" * 20} for i in range(4)))
 

@@ -10,8 +10,8 @@ import pytest
 
 from command import run
 from jaxoffload.finetune import yaml_file
-from jaxoffload.finetune.run import model_card, trackers
-from jaxoffload.finetune.run.output import Output
+from jaxoffload.finetune.running import model_card, trackers
+from jaxoffload.finetune.running.output import Output
 from jaxoffload.finetune.settings import Settings, parse
 
 

@@ -31,6 +31,7 @@ from jaxoffload.finetune.data.finding import Selection
 from jaxoffload.finetune.data.tokenizing import Encoder
 from jaxoffload.finetune.objectives.pairs import PairEncoder
 from jaxoffload.finetune.settings import Settings
+from jaxoffload.finetune.start import Start
 from jaxoffload.llm import InputError
 from jaxoffload.llm.hub import loading
 from support import LFS_POINTER
@@ -446,15 +447,15 @@ def model(tmp_path_factory):
 def test_eval_data_takes_the_place_of_the_split(tmp_path, model):
     many, long = save(tmp_path / "a.csv", PAIRS * 10), [{"text": "a" * 100}, *OTHER]
     flags = {"data": [many], "eval_data": [save(tmp_path / "b.jsonl", long)]}
-    split = preparing.prepare(Settings(model, **flags)).split
+    split = preparing.prepare(Start(Settings(model, **flags))).split
     assert (len(split.training.sequences), len(split.held_out.sequences)) == (40, 2)
     assert split.held_out.batch([0], 1)["weights"].sum() == 101 + len(" one") + 1
     with pytest.raises(InputError, match="take the place of --held-out"):
-        preparing.prepare(Settings(model, **flags, held_out=0.1))
+        preparing.prepare(Start(Settings(model, **flags, held_out=0.1)))
 
 
 def report(model, **flags):
-    prepared = preparing.prepare(Settings(model, **flags))
+    prepared = preparing.prepare(Start(Settings(model, **flags)))
     return preparing.describe(prepared), prepared.split
 
 

@@ -93,7 +93,7 @@ def test_the_engine_knows_no_route_and_the_loop_no_objective():
         "blueprint",  # It has the table of routes.
         "direct_check",
     }
-    others = [*(PACKAGE / "finetune/run").glob("*.py"), *(PACKAGE / "fit").glob("*.py")]
+    others = [*(PACKAGE / "finetune/running").glob("*.py"), *(PACKAGE / "fit").glob("*.py")]
     assert others and not [path for path in others if "dpo" in path.read_text().lower()]
 
 

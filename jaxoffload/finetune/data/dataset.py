@@ -9,7 +9,7 @@ import json
 import logging
 import zipfile
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,6 +47,7 @@ class Dataset:
         stops: The tokens that the sequences teach the model to end with.
         key: A hash of the files and of all that made these tokens of them. A pipe has none.
         found: Those files.
+        by_file: How many sequences each has given. Older runs did not keep that.
     """
 
     ids: np.ndarray
@@ -58,6 +59,13 @@ class Dataset:
     stops: set[int]
     key: str | None = None
     found: Found = field(default_factory=lambda: Found([], [], {}, []))
+    by_file: Sequence[int] = ()
+
+    @property
+    def sources(self) -> np.ndarray:
+        """For each sequence, which of the selection's sources it is from."""
+        of_file = np.searchsorted(self.found.ends, np.arange(len(self.by_file)), "right")
+        return np.repeat(of_file, self.by_file)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -94,14 +102,20 @@ def load(selection: Selection, encoder: Encoder, cache: Path | None = None) -> D
     for key in keys:
         if cache and (stored := _stored(cache, key)):
             return replace(stored, key=keys[0], found=found)
-    builder = Builder(encoder, len(files) > 1)
-    with contextlib.closing(finding.read(files, selection, bar=True)) as records, _frozen_heap():
+    names = " ".join(map(str, selection.sources))
+    with contextlib.closing(finding.read(files, selection, bar=True)) as records:
+        dataset = of_records(records, encoder, names, len(files))
+    return replace(dataset, key=next(iter(keys), None), found=found)
+
+
+def of_records(records: Iterable[Record], encoder: Encoder, name: str, files: int = 1) -> Dataset:
+    builder = Builder(encoder, files)
+    with _frozen_heap():
         for record, encoded in encode(records, encoder):
             builder.add(record, encoded)
-    dataset = replace(builder.build(), key=next(iter(keys), None), found=found)
-    if not dataset.ids.size:
-        names, why = " ".join(map(str, selection.sources)), "; ".join(dataset.notes)
-        raise InputError(f"{names} has nothing to train on: {why or 'it is empty'}")
+    if not (dataset := builder.build()).ids.size:
+        why = "; ".join(dataset.notes) or "it is empty"
+        raise InputError(f"{name} has nothing to train on: {why}")
     return dataset
 
 
@@ -146,7 +160,9 @@ def store(cache: Path, *datasets: Dataset) -> None:
     wanted = {cache / f"tokens-{data.key}.npz": data for data in datasets if data.key}
     for path, data in wanted.items():
         if not _is_whole(path):
-            report = json.dumps([data.examples, data.notes, sorted(data.stops)]).encode()
+            report = json.dumps(
+                [data.examples, data.notes, sorted(data.stops), data.by_file]
+            ).encode()
             arrays = {name: getattr(data, name) for name in ARRAYS}
             np.savez(path, report=np.frombuffer(report, np.uint8), **arrays)
             flush(path)
@@ -170,9 +186,19 @@ def _stored(cache: Path, key: str) -> Dataset | None:
         log.warning("jaxoffload: %s is damaged, so the data is read again", path)
         return None
     with np.load(path, allow_pickle=False) as archive:
-        examples, notes, stops = json.loads(archive["report"].tobytes())
+        examples, notes, stops, *by_file = json.loads(archive["report"].tobytes())
         ids, taught, bounds, groups = (archive[name] for name in ARRAYS)
-    return Dataset(ids, taught, bounds, groups, examples, notes, set(stops), key)
+    return Dataset(
+        ids,
+        taught,
+        bounds,
+        groups,
+        examples,
+        notes,
+        set(stops),
+        key,
+        by_file=by_file[0] if by_file else (),
+    )
 
 
 def _keys(files: list[Path], selection: Selection, encoder: Encoder) -> list[str]:
@@ -196,8 +222,9 @@ def _keys(files: list[Path], selection: Selection, encoder: Encoder) -> list[str
 class Builder:
     """Fits examples to rows, and counts what that costs."""
 
-    def __init__(self, encoder: Encoder, names_files: bool) -> None:
-        self._examples, self._most, self._names_files = 0, encoder.most, names_files
+    def __init__(self, encoder: Encoder, files: int = 1) -> None:
+        self._examples, self._most, self._names_files = 0, encoder.most, files > 1
+        self._by_file = [0] * files
         self._dtype = np.dtype(np.uint16 if encoder.tokenizer.size <= 1 << 16 else np.int32)
         self._ids, self._taught, self._bounds = bytearray(), bytearray(), array.array("q", [0])
         self._opens_group, self._is_paired = bytearray(), encoder.is_paired
@@ -210,11 +237,13 @@ class Builder:
         example, sequences, notes, ignored, stops = encoded
         self._examples += not isinstance(example, Text) or example.is_first
         self._stops |= stops
+        before = len(self._bounds)
         self._ignored |= dict.fromkeys(ignored)
         if isinstance(example, Text) and example.prompt is None:
             notes += self._add_text(sequences[0], example.is_first)
         elif sequences:
             notes += self._add_answers(sequences)
+        self._by_file[record.file] += len(self._bounds) - before
         for note in notes:
             self._counts[note] += 1
             self._places.setdefault(
@@ -261,4 +290,6 @@ class Builder:
             notes.append(f"ignored keys: {', '.join(keys[:MOST_KEYS_NAMED])}{more}")
         ids, taught = np.frombuffer(self._ids, self._dtype), np.frombuffer(self._taught, bool)
         bounds, groups = np.array(self._bounds), np.cumsum(self._opens_group, dtype=np.int64) - 1
-        return Dataset(ids, taught, bounds, groups, self._examples, notes, self._stops)
+        return Dataset(
+            ids, taught, bounds, groups, self._examples, notes, self._stops, by_file=self._by_file
+        )

@@ -39,6 +39,8 @@ DOCUMENTS = (".xlsx", ".xls", ".ods", ".pdf", ".docx")
 _SHARD = re.compile(r"(.*\D)([0-9]{1,9})-of-([0-9]{1,9})\D.*")
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(@.+)?")
 
+Columns = list[tuple[str, str]]  # Each a key, and a column that it takes. With none it is dropped.
+
 
 def _unzstd(file: Any) -> io.BufferedReader:
     import pyarrow
@@ -69,12 +71,14 @@ class Found(NamedTuple):
         others: Those in its folders that only their names put into another split.
         commits: What each data set on the hub was at.
         notes: For the report.
+        ends: For each source, how many of the files are its own or an earlier one's.
     """
 
     files: list[Path]
     others: list[Path]
     commits: dict[str, str]
     notes: list[str]
+    ends: Sequence[int] = ()
 
 
 def find(selection: Selection) -> Found:
@@ -84,6 +88,7 @@ def find(selection: Selection) -> Found:
         raise InputError(f"{selection.sources[0]} is a file, which has no subsets or splits")
     named = [source for source in selection.sources if source not in sets]
     found = Found([], [], {}, [f"without the shard {name}" for name in _missing_shards(named)])
+    ends = []
     for source in selection.sources:
         if source not in sets:
             found.files.append(source)
@@ -94,7 +99,8 @@ def find(selection: Selection) -> Found:
         else:
             files, found.commits[str(source)] = _on_hub(source, selection)
             found.files.extend(files)
-    return found
+        ends.append(len(found.files))
+    return found._replace(ends=ends)
 
 
 def read(
@@ -108,21 +114,23 @@ def read(
     """
     columns = _columns(selection.columns)
     absent = (
-        set(filter(None, columns.values())) if is_all and not selection.is_evaluation else set()
+        {column for _, column in columns if column}
+        if is_all and not selection.is_evaluation
+        else set()
     )
     sizes = [path.stat().st_size if path.is_file() else 0 for path in files]
     looks = {"unit": "B", "unit_scale": True, "delay": 1, "leave": False}
     with tqdm(None, "Tokenizing", sum(sizes), disable=None if bar else True, **looks) as progress:
-        for path, size in zip(files, sizes, strict=True):
+        for index, (path, size) in enumerate(zip(files, sizes, strict=True)):
             start, kind = progress.n, format_of(path)
             unit = "row" if kind in ARROW_SUFFIXES else "line"
             show = lambda share: progress.update(start + int(share * size) - progress.n)  # noqa: B023
             for number, value in _read(path, selection.encoding, columns, show):
                 if columns and isinstance(value, dict):
                     absent -= value.keys()
-                    value = _renamed(value, columns)
+                    value = _renamed(Record(path, f"{unit} {number}", value), columns)
                 value = tables.typed(value) if kind in CSV_SUFFIXES else value
-                yield Record(path, f"{unit} {number}", value)
+                yield Record(path, f"{unit} {number}", value, index)
     if absent:
         raise InputError(f'--columns names "{min(absent)}", which no record has')
 
@@ -133,9 +141,10 @@ def format_of(path: Path) -> str:
 
 
 def _read(
-    path: Path, encoding: str | None, columns: dict[str, str], show: Callable[[float], object]
+    path: Path, encoding: str | None, columns: Columns, show: Callable[[float], object]
 ) -> Iterator[tuple[int, Any]]:
     decompress = DECOMPRESSORS.get(path.suffix.lower())
+    named = {column for _, column in columns if column}
     if (kind := format_of(path)) in ARCHIVES or (decompress and kind in ARROW_SUFFIXES):
         raise InputError(f"{path} is a compressed {kind} file; unpack it first")
     if kind in DOCUMENTS:
@@ -144,14 +153,14 @@ def _read(
         require_contents(path)
         with path.open("rb") as raw:
             if kind in ARROW_SUFFIXES:
-                dropped = {key for key, column in columns.items() if not column}
-                yield from tables.read_arrow(raw, kind, dropped - {*columns.values()}, show)
+                dropped = {key for key, column in columns if not column}
+                yield from tables.read_arrow(raw, kind, dropped - named, show)
                 return
             size, binary = os.fstat(raw.fileno()).st_size, decompress(raw) if decompress else raw
             encoding = encoding or json.detect_encoding(binary.peek(4))
             with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as file:
                 if kind in CSV_SUFFIXES:
-                    values = tables.read_csv(file, kind, {*KEYS, *columns.values()} - {""})
+                    values = tables.read_csv(file, kind, {*KEYS, *named})
                 else:
                     values = text_files.read(file, kind in JSON_SUFFIXES)
                 for count, value in enumerate(values):
@@ -167,24 +176,28 @@ def _read(
         raise InputError(f"cannot decode {path} ({error}); name its --encoding") from None
 
 
-def _columns(pairs: Sequence[str]) -> dict[str, str]:
-    """The column that each key takes. A key with an empty name is dropped."""
-    columns: dict[str, str] = {}
+def _columns(pairs: Sequence[str]) -> Columns:
+    columns = []
     for pair in pairs:
         key, equals, column = pair.partition("=")
-        if not equals or (column and key not in KEYS) or columns.setdefault(key, column) != column:
+        if not equals or (column and key not in KEYS):
             raise InputError(
-                f"--columns takes KEY=COLUMN, such as prompt=question, and each key once. {pair!r} "
+                f"--columns takes KEY=COLUMN, such as prompt=question. {pair!r} "
                 "is not that. The keys include messages, prompt, completion, text and system"
             )
-    return columns
+        columns.append((key, column))
+    return list(dict.fromkeys(columns))
 
 
-def _renamed(record: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
+def _renamed(record: Record, columns: Columns) -> dict[str, Any]:
     """A record that lacks a column keeps the key that it has, so files of two forms can mix."""
-    taken = {key: record[column] for key, column in columns.items() if column and column in record}
-    gone = {column or key for key, column in columns.items()}
-    return {key: value for key, value in record.items() if key not in gone} | taken
+    taken: dict[str, Any] = {}
+    for key, column in (pair for pair in columns if pair[1] and pair[1] in record.value):
+        if key in taken:
+            raise record.refusal(InputError(f'it has two columns that --columns reads as "{key}"'))
+        taken[key] = record.value[column]
+    gone = {column or key for key, column in columns}
+    return {key: value for key, value in record.value.items() if key not in gone} | taken
 
 
 def _is_on_hub(source: Path) -> bool:

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -69,6 +69,9 @@ class Rows:
                 batch["segments"][place] = segment
                 batch["positions"][place] = np.arange(last - first)
         return batch
+
+    def batches(self, rows: np.ndarray, size: int) -> Iterator[Batch]:
+        return (self.batch(rows[first : first + size], size) for first in range(0, len(rows), size))
 
 
 def hold_out(dataset: Dataset, share: float | None, seed: int) -> tuple[np.ndarray, np.ndarray]:

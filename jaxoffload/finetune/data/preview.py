@@ -31,8 +31,8 @@ def describe(selections: list[Selection], encoder: Encoder, count: int) -> Itera
 
 def _examples(records: Iterator[Record], encoder: Encoder, count: int, label: str) -> Iterator[str]:
     for record in records:
-        builder = Builder(encoder, False)
-        builder.add(record, *encoder.encode([record]))
+        builder = Builder(encoder)
+        builder.add(record._replace(file=0), *encoder.encode([record]))
         data = builder.build()
         notes = [note.removeprefix("1 ").removesuffix(f" ({record.place})") for note in data.notes]
         yield printable("; ".join([f"\n--- {label}{record.path.name}, {record.place}", *notes]))

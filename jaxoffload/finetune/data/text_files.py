@@ -26,6 +26,7 @@ class Record(NamedTuple):
     path: Path
     place: str  # Such as "line 3".
     value: Any
+    file: int = 0  # Its number among those that are read together.
 
     def refusal(self, fault: object) -> InputError:
         return InputError(f"{self.path}, {self.place}: {_worded(fault)}")

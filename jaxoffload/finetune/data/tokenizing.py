@@ -6,6 +6,7 @@ import json
 import operator
 import threading
 from collections.abc import Generator, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -64,6 +65,7 @@ class Encoder:
         date: What the chat template takes for today.
         is_chat: Whether a prompt and a completion go through that template, if there is one.
         vocabulary: The model's, if the tokenizer may have tokens beyond it.
+        literal: The special tokens that data means as tokens, even if the template has them.
 
     Attributes:
         identity: All of this that changes the tokens, as JSON's values.
@@ -81,6 +83,7 @@ class Encoder:
         date: datetime.date,
         is_chat: bool = True,
         vocabulary: int | None = None,
+        literal: Sequence[str] = (),
     ) -> None:
         if not tokenizer.eos_ids:
             raise InputError(f"{name} has no end-of-text token, so it could not learn to stop")
@@ -89,7 +92,7 @@ class Encoder:
         self.is_chat = is_chat and bool(self._template)
         self._lock = threading.Lock()
         self.identity: list[object] = [tokenizer.name, tokenizer.settings, tokenizer.eos_ids]
-        self.identity += [most, date.isoformat(), is_chat, type(self).__name__]
+        self.identity += [most, date.isoformat(), is_chat, type(self).__name__, *literal]
 
         document: dict[str, Any] = tokenizer.document
         added = document.get("added_tokens", [])
@@ -104,10 +107,12 @@ class Encoder:
         self._opening = np.array(opening, np.int32).tobytes()
         self._any_special = any_of(every)
         self._markup = {x for x, i in every.items() if i != self._eos and i not in opening}
+        self._markup -= {*literal}
         special = _reserved(tokenizer, every, rendered, vocabulary or tokenizer.size)
-        self.reserved = [*special.values()]
-        self.spelling = any_of(special)
-        self._flat_spelling = any_of(_flatten(text)[1:-1] for text in special)
+        escaped = {text: index for text, index in special.items() if text not in literal}
+        self.reserved = [*escaped.values()]
+        self.spelling = any_of(escaped)
+        self._flat_spelling = any_of(_flatten(text)[1:-1] for text in escaped)
         special.pop(document["model"].get("unk_token"), None)  # Any text may yield it.
         self._special, self._special_ids = any_of(special), [*special.values()]
 
@@ -144,6 +149,12 @@ class Encoder:
         if faults:
             raise records[min(faults)].refusal(faults[min(faults)])
         return [done[index] for index in range(len(records))]
+
+    def prompt(self, text: str) -> np.ndarray:
+        """What the model reads when it is asked this, as in a record's "prompt"."""
+        record = Record(Path("--sample"), repr(text[:40]), {"prompt": text, "completion": "."})
+        ids, taught = self.encode([record])[0].sequences[0]
+        return ids[: taught.argmax()]
 
     def _record(self, record: Any) -> Steps[Encoded]:
         is_block, record = isinstance(record, Text), with_messages(record)

@@ -98,6 +98,10 @@ class PairRows(Rows):
         for at, known in enumerate(map(self._reference_of, rows)):
             known[:] = found[at, :, : len(known)].T
 
+    def is_measured(self, row: int) -> bool:
+        """Two different answers cannot both be certain."""
+        return bool(self._reference_of(row).any())
+
     def _reference_of(self, row: int) -> np.ndarray:
         return self.reference[self._bounds[row] : self._bounds[row + 1]]
 
@@ -143,11 +147,12 @@ class Preference(Objective):
         assert isinstance(training, PairRows) and isinstance(held_out, PairRows)
         if "reference" in stored:
             training.reference, held_out.reference = stored["reference"]
-        else:
-            steps = range(min(split.steps, split.epochs.steps))
-            parts = [(training, split.epochs.rows_of(step)) for step in steps]
-            parts.append((held_out, np.arange(len(held_out))))
-            batches = [(rows, x[i : i + size]) for rows, x in parts for i in range(0, len(x), size)]
+        steps = range(min(split.steps, split.epochs.steps))
+        parts = [(training, split.epochs.rows_of(step)) for step in steps]
+        parts.append((held_out, np.arange(len(held_out))))
+        batches = [(rows, x[i : i + size]) for rows, x in parts for i in range(0, len(x), size)]
+        # A run that has been made longer sees more rows.
+        if batches := [(rows, x) for rows, x in batches if not all(map(rows.is_measured, x))]:
             log_probs = functools.partial(evaluate, self.loss.log_probs)
             for rows, chosen in console.bar(batches, desc="Reference", unit="batch"):
                 rows.measure(chosen, size, log_probs)

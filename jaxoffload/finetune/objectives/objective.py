@@ -62,7 +62,7 @@ class Objective(abc.ABC):
 
         Args:
             size: The rows of a micro-batch.
-            evaluate: The Trainer's.
+            evaluate: The Trainer's, on the model as it came.
             stored: What the checkpoint that the run resumes from has, if there is one.
         """
         return {}

@@ -68,6 +68,7 @@ def needs(
     source: Source | None = None,
     saved: int = 0,
     updates: int | None = None,
+    has_best: bool = False,
 ) -> list[Need]:
     """All that the job puts on disks.
 
@@ -75,12 +76,13 @@ def needs(
         source: Of the model. Without it, the files are counted from the shapes, and as absent.
         saved: How many checkpoints the run has already.
         updates: How many it has yet to make, if that is known.
+        has_best: Whether it has kept its best weights already.
     """
     settings, state = job.settings, choice.host.footprint.disk
     each = job.checkpoint_bytes(choice.layout)
     keep, output = settings.keep_checkpoints, settings.output
     saves = math.inf if updates is None else updates
-    if settings.save_minutes == math.inf:
+    if settings.save_minutes == math.inf and not settings.save_steps:
         saves = min(saves, 1)
     most = int(min(keep + 1, saved + saves))  # The new one is whole before an old one goes.
     count = {1: "a checkpoint", 2: "two checkpoints"}.get(most, f"{most} checkpoints")
@@ -90,15 +92,17 @@ def needs(
         output,
         present=saved * each,
         freed=max(most - keep, 0) * each,
-        remedy=ONE_CHECKPOINT if most > 1 and not saved else None,
+        remedy=ONE_CHECKPOINT if most > 1 and not (saved or settings.save_steps) else None,
     )
 
     files = _model_files(job, source)
-    untrained = files.size - estimate.parameters(job.model) * job.model.stored_dtype.itemsize
-    untrained = untrained if untrained > MOST_HEADER_BYTES else 0
+    untrained = files.size - _stored_bytes(job)
+    untrained = untrained if untrained > MOST_HEADER_BYTES and not job.roles.borrows else 0
+    best = job.weight_bytes if settings.keep_best else 0
     found = [
         Need("--state-dir", state, settings.state_dir, freed=state),
         checkpoints,
+        Need("the best weights and their successor", 2 * best, output, best * has_best, freed=best),
         Need("a copy of what is not trained", untrained, output, untrained * bool(saved)),
         files,
         Need("the export", _export_bytes(job, choice.layout) + untrained, output, is_last=True),
@@ -114,12 +118,18 @@ def peak(needs: Sequence[Need]) -> int:
 
 
 def _export_bytes(job: Job, layout: Layout) -> int:
+    if job.roles.borrows:
+        return job.weight_bytes
     dtype = export_dtype(layout.dtype) or job.model.stored_dtype
     return estimate.parameters(job.model) * np.dtype(dtype).itemsize
 
 
+def _stored_bytes(job: Job) -> int:
+    return estimate.parameters(job.model.base) * job.model.stored_dtype.itemsize
+
+
 def _model_files(job: Job, source: Source | None) -> Need:
-    size = estimate.parameters(job.model) * job.model.stored_dtype.itemsize
+    size = _stored_bytes(job)
     if source is None:
         return Need("the model's files", size, None)
     if source.is_local:
@@ -196,6 +206,10 @@ def describe(
     own, minutes = choice.host.footprint, save_minutes(job, choice.layout)
     lines = [f"{format_bytes(peak(needs))} of disk at once: {_describe_needs(needs)}"]
     seconds = job.pace(choice.layout, choice.machine, busy(choice, rates)).seconds
+    if own.in_files:
+        lines.append(
+            f"{format_bytes(own.in_files)} of the model stay in its files. Each pass reads them."
+        )
     if own.disk:
         lines.append(
             f"Each update reads {format_bytes(own.read)} from --state-dir and writes "
@@ -210,9 +224,10 @@ def describe(
     elif job.settings.state_dir:
         lines.append("All fits the host's memory, so no update needs --state-dir.")
     # An update is seldom as quick as modelled, and a longer run saves more often.
-    interval = math.ceil(min(60 * minutes / seconds, updates))
+    interval = math.ceil(min(60 * minutes / seconds, job.settings.save_steps or updates, updates))
     saves = math.ceil(updates / max(interval, 1))
     when = "at the end" if minutes == math.inf else f"one each {minutes:g} minutes"
+    when = "one each --save-steps" if interval == job.settings.save_steps else when
     each = job.checkpoint_bytes(choice.layout)
     written = own.disk + updates * own.written + saves * each + _export_bytes(job, choice.layout)
     if (wear := written / (RATED_TERABYTES * 1e12)) < NOTABLE_WEAR:

@@ -17,6 +17,7 @@ from jaxoffload.finetune import objectives, recipe
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import estimate
 from jaxoffload.finetune.sizing.pace import DiskTime, Pace, Work, of_update
+from jaxoffload.finetune.sizing.roles import Roles
 from jaxoffload.fit import gpus
 from jaxoffload.fit.jobs import STATE_DTYPES, Changes, Estimate, Layout, smaller_states
 from jaxoffload.fit.machine import Machine
@@ -34,6 +35,11 @@ class Job(NamedTuple):
     rows: int  # Of an update.
     length: int
     example: int | None = None  # The length of a token's example on average, if data is known.
+    is_evaluation: bool = False  # Then nothing trains.
+
+    @property
+    def roles(self) -> Roles:
+        return Roles.of(self.model, self.is_evaluation)
 
     @property
     def objective(self) -> objectives.Objective:
@@ -46,7 +52,7 @@ class Job(NamedTuple):
 
     @property
     def has_disk(self) -> bool:
-        return self.settings.state_dir is not None
+        return self.settings.state_dir is not None or self.roles.borrows
 
     @property
     def limits_pool(self) -> bool:
@@ -68,13 +74,13 @@ class Job(NamedTuple):
         # A blueprint's arrays do not depend on the rest of the layout, only its traffic and step.
         alike = layout.arithmetic._replace(accumulate=min(layout.accumulate, 2), rows=0)
         folder = self.settings.state_dir if budget else None
-        own = copy.copy(_blueprint(self.model, alike, folder, budget, mesh))
+        own = copy.copy(_blueprint(self.roles, alike, folder, budget, mesh))
         own.options = dataclasses.replace(own.options, **self.options(layout))
         return own
 
     def options(self, layout: Layout) -> dict[str, Any]:
         """The Trainer's, as far as they shape its step."""
-        return layout.options() | {"has_aux": True}
+        return layout.options() | _options(self.roles) | {"has_aux": True}
 
     def estimate(self, layout: Layout, machine: Machine) -> Estimate:
         use = estimate.device_use(
@@ -121,13 +127,26 @@ class Job(NamedTuple):
         return self.changed({x: getattr(self.settings, x) or getattr(earlier, x) for x in names})
 
     def checkpoint_bytes(self, layout: Layout) -> int:
-        return (4 + 2 * np.dtype(layout.state_dtype).itemsize) * estimate.parameters(self.model)
+        return 2 * np.dtype(layout.state_dtype).itemsize * self.roles.trained + self.weight_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        """In a checkpoint."""
+        roles = self.roles
+        frozen = 0 if roles.borrows else estimate.parameters(self.model) - roles.trained
+        return 4 * roles.trained + roles.stored_dtype.itemsize * frozen
 
     def pace(self, layout: Layout, machine: Machine, disk: DiskTime = DiskTime()) -> Pace:  # noqa: B008
         """Modelled. A card that has no name here is taken for an RTX 4090."""
         gpu = gpus.identify(machine.name) or gpus.find("rtx4090")
         example = min(self.example or self.length, self.length)
-        work = Work(self.model, self._rows(layout, machine.devices), self.length, example)
+        work = Work(
+            self.model,
+            self._rows(layout, machine.devices),
+            self.length,
+            example,
+            self.roles.trained,
+        )
         return of_update(work, layout, gpu, machine.devices, disk)
 
     def _rows(self, layout: Layout, devices: int) -> int:
@@ -154,10 +173,12 @@ def _allowed(job: Job, machine: Machine, earlier: Layout | None) -> list[Layout]
         dtypes, streaming, offloading = ["float32", "bfloat16"], [False, True], [False]
     else:
         dtypes, streaming, offloading = ["float32"], [False], [False]
+    # Beside a base, the state is too small to be worth any loss.
+    state_dtypes = STATE_DTYPES[:1] if job.roles.borrows else STATE_DTYPES
     either = lambda given, ours: ours if given is None else [given]
     return [
         Layout(dtype, state_dtype, transfer, streams, accumulate, rows, offloads)
-        for state_dtype in either(settings.state_dtype, STATE_DTYPES)
+        for state_dtype in either(settings.state_dtype, state_dtypes)
         for dtype in either(settings.dtype, dtypes)
         for accumulate, rows in _splits(job, machine.devices)
         for streams in either(settings.stream_params, streaming)
@@ -190,14 +211,21 @@ def _flag(name: str, value: object, chosen: Layout) -> str:
 
 @functools.lru_cache(256)
 def _blueprint(
-    model: Model, layout: Layout, folder: Path | None, budget: int | None, mesh: Any
+    roles: Roles, layout: Layout, folder: Path | None, budget: int | None, mesh: Any
 ) -> Blueprint:
     """The search for a suggestion repeats many."""
-    plain = _plain_blueprint(model, mesh)
-    options = Options(**layout.options(), state_dir=folder, host_memory=budget, mesh=mesh)
-    return Blueprint(model.shapes(), plain.optimizer, options, plain)
+    plain = _plain_blueprint(roles, mesh)
+    options = Options(
+        **layout.options(), **_options(roles), state_dir=folder, host_memory=budget, mesh=mesh
+    )
+    return Blueprint(roles.types(layout.dtype), plain.optimizer, options, plain)
 
 
 @functools.lru_cache(16)
-def _plain_blueprint(model: Model, mesh: Any) -> Blueprint:
-    return Blueprint(model.shapes(), recipe.optimizer(model, Settings("")), Options(mesh=mesh))
+def _plain_blueprint(roles: Roles, mesh: Any) -> Blueprint:
+    optimizer = recipe.optimizer(roles.model, Settings(""))
+    return Blueprint(roles.types("float32"), optimizer, Options(**_options(roles), mesh=mesh))
+
+
+def _options(roles: Roles) -> dict[str, Any]:
+    return {"trainable": roles.trains, "borrow_frozen": roles.borrows}

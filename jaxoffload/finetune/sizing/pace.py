@@ -35,6 +35,7 @@ class Work(NamedTuple):
     rows: int
     length: int
     example: int  # The length of the example that a token lies in, on average.
+    trained: int  # How many parameters are.
 
 
 class DiskTime(NamedTuple):
@@ -62,20 +63,25 @@ def of_update(work: Work, layout: Layout, gpu: Gpu, devices: int, disk: DiskTime
     if layout.dtype == "float32":  # Tensor cores take it at half the rate.
         card *= 2
     crossing = size * np.dtype(layout.dtype).itemsize / devices / (gpu.link_gb * 1e9)
-    update, adding = size * UPDATE_SECONDS, size * ADDING_SECONDS if batches > 1 else 0
+    update = work.trained * UPDATE_SECONDS
+    adding = work.trained * ADDING_SECONDS if batches > 1 else 0
+    share = work.trained / size
     is_direct = layout.transfer == "direct"
 
     # Backward recomputes each layer, so it takes three quarters. Transfers run beside the compute.
-    forward, backward = card / 4, max(card * 3 / 4, crossing)
+    forward, backward = (
+        card / 4,
+        max(card * 3 / 4, crossing * (1 if layout.stream_params else share)),
+    )
     backward = max(backward, adding) if is_direct else backward + adding
-    between, link = max(update, disk.updating), (batches + 1) * crossing
+    between, link = max(update, disk.updating), (batches + 1) * crossing * share
     if layout.stream_params:
         forward = max(forward, crossing) + size * STREAMING_SECONDS
         link = 2 * batches * crossing
         if is_direct:
             between = max(between - forward, 0)  # The next forward follows it layer by layer.
     else:
-        between += crossing
+        between += crossing * share
     passes = batches * (forward + backward + LAUNCH_SECONDS)
     if layout.offload_activations:  # No GPU has shown how much of the round trip is hidden.
         kept = estimate.kept_bytes(work.model, work.rows, work.length, layout.dtype)
@@ -93,7 +99,7 @@ def of_update(work: Work, layout: Layout, gpu: Gpu, devices: int, disk: DiskTime
 def _on_the_card(work: Work, gpu: Gpu) -> tuple[float, float]:
     """The operations of forward and backward, and the seconds that they and the rest take."""
     config, tokens = work.model.config, work.rows * work.length
-    products, in_kernels, moved = 8 * _multiplied(work.model), 0.0, 0.0
+    products, in_kernels, moved = 8.0 * _multiplied(work.model), 0.0, 0.0
     for layer in config.all_layers:
         moved += WIDTH_BYTES * config.width
         if layer.mlp != "sparse":
@@ -109,6 +115,8 @@ def _on_the_card(work: Work, gpu: Gpu) -> tuple[float, float]:
         window = min(layer.window or work.example, work.example)
         keys = window - window**2 / (2 * work.example) + BLOCK_WASTE
         in_kernels += ATTENTION_PRODUCTS * 2 * keys * config.heads * layer.head_dim
+    # A frozen matrix needs three products of the four.
+    products *= (3 + work.trained / estimate.parameters(work.model)) / 4
     seconds = (products + in_kernels / KERNEL_SHARE) / gpu.flops
     seconds += moved / (MEMORY_SHARE * gpu.bandwidth_gb * 1e9)
     return tokens * (products + in_kernels), tokens * seconds
@@ -119,7 +127,7 @@ def _in_experts(work: Work) -> tuple[float, float]:
     config, chosen = work.model.config, work.model.config.experts_per_token
     tile = min(work.rows * work.length, tiles.most_tokens(config.width))
     matrix = config.width * config.expert_width  # An expert has three.
-    flops = (24 if config.post_norms else 22) * matrix
+    flops = ((18 if config.post_norms else 16) + (0 if config.tuning.rank else 6)) * matrix
     moved = chosen * int(np.dot(ROUTED_BYTES, (config.width, config.expert_width)))
     moved += SUM_BYTES * 3 * matrix * config.experts // tile
     return flops * (chosen + EXPERT_WASTE * config.experts / tile), moved
@@ -128,7 +136,7 @@ def _in_experts(work: Work) -> tuple[float, float]:
 @functools.lru_cache(16)
 def _multiplied(model: Model) -> int:
     """The parameters that every token is multiplied with: the head's and most of the layers'."""
-    config, layers = model.config, [model.shapes()[name] for name in model.config.stacks]
+    config, layers = model.config, [model.base.shapes()[name] for name in model.config.stacks]
     in_layers = sum(leaf.size for leaf in jax.tree.leaves(layers))
     experts = config.experts * sum(layer.has_experts for layer in config.all_layers)
     in_layers -= experts * 3 * config.width * config.expert_width

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import numpy as np
@@ -18,10 +19,19 @@ from jaxoffload import _threads
 from jaxoffload._errors import InputError
 from jaxoffload._types import PyTree
 from jaxoffload.checkpoint.files import digest, flush, locked
+from jaxoffload.llm.config import Tuning
 from jaxoffload.llm.families import Naming
-from jaxoffload.llm.hub import documents, loading, shards, source, storage
+from jaxoffload.llm.hub import adapters, documents, loading, shards, source, storage
 from jaxoffload.llm.hub.documents import SIGNATURE, TEMPLATE, TokenizerFiles
-from jaxoffload.llm.hub.source import CONFIG, GENERATION, INDEX, WEIGHTS, Location
+from jaxoffload.llm.hub.source import (
+    ADAPTER,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION,
+    INDEX,
+    WEIGHTS,
+    Location,
+)
 from jaxoffload.llm.hub.storage import Storage
 from jaxoffload.llm.hub.tokenizer import ADDITIONS, COMPANIONS, Tokenizer
 from jaxoffload.llm.model import Model
@@ -29,11 +39,12 @@ from jaxoffload.llm.model import Model
 SHARD_BYTES = (128 << 20, 1 << 30)  # The bounds of the default.
 CHECKSUMS = "jaxoffload.sha256"  # What we wrote, in the format of `sha256sum`.
 STAGING, LOCK = ".jaxoffload-exporting", ".jaxoffload-lock"
+KEYSTONES = (CONFIG, ADAPTER)  # A folder loads only with one of these.
 DOCUMENTS = (CONFIG, source.TOKENIZER, source.TOKENIZER_CONFIG)
 SHARDS = "model-?????-of-?????.safetensors".replace("?", "[0-9]")
 STORAGE, UNTRAINED = "storage.json", "untrained.safetensors"  # Only in a description.
 # `transformers` would read these in preference to what we write, unless we wrote them too.
-OVERRIDING = (*ADDITIONS, source.ADAPTER, "chat_template.json", "tekken.json")
+OVERRIDING = (*ADDITIONS, ADAPTER, "chat_template.json", "tekken.json")
 
 
 def export(
@@ -94,16 +105,33 @@ def write(
             shards.write(staging / file, {name: weights[name] for name in names})
 
 
-def write_description(folder: Location, model: Model, tokenizer: TokenizerFiles) -> None:
+def write_adapter(
+    folder: Location, model: Model, params: PyTree, tokenizer: TokenizerFiles, base: adapters.Base
+) -> None:
+    """Likewise, a folder that `peft` loads. `params` need only have what trains."""
+    files = documents.contents(model, tokenizer, model.stored_dtype)
+    files[ADAPTER] = documents.as_json(adapters.document(model, base))
+    del files[CONFIG]
+    with _replacing(folder, files) as staging:
+        shards.write(staging / ADAPTER_WEIGHTS, adapters.tensors(model, params))
+
+
+def write_description(
+    folder: Location, model: Model, tokenizer: TokenizerFiles, base: adapters.Base | None = None
+) -> None:
     """Writes all of an export but the trained weights, into a folder that is ours alone."""
-    kept = {"naming": model.storage.naming, "float32": sorted(model.storage.float32)}
+    kept: dict[str, object] = {
+        "naming": model.storage.naming,
+        "float32": sorted(model.storage.float32),
+    }
+    kept |= {"tuning": model.config.tuning._asdict(), "base": base}
     files = documents.contents(model, tokenizer, model.stored_dtype) | {
         STORAGE: documents.as_json(kept)
     }
     if not is_intact(Path(folder)):
         shutil.rmtree(folder, ignore_errors=True)
     with _replacing(folder, files) as staging:
-        shards.write(staging / UNTRAINED, shards.untrained(model))
+        shards.write(staging / UNTRAINED, {} if base else shards.untrained(model))
 
 
 def read_description(folder: Path) -> tuple[Model, TokenizerFiles]:
@@ -115,8 +143,17 @@ def read_description(folder: Path) -> tuple[Model, TokenizerFiles]:
         frozenset(kept["float32"]),
         {tensor.key: tensor for tensor in tensors},
     )
-    model = dataclasses.replace(loading.as_stated(folder), storage=found)
+    tuning = Tuning(**{key: _hashable(x) for key, x in kept.get("tuning", {}).items()})
+    model = dataclasses.replace(loading.as_stated(folder).with_tuning(tuning), storage=found)
     return model, TokenizerFiles({}, {path.name: path.read_bytes() for path in paths})
+
+
+def read_base(description: Path) -> adapters.Base:
+    return adapters.Base(*source.read_json(description / STORAGE)["base"])
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def require_exportable(folder: Location) -> None:
@@ -181,9 +218,8 @@ def _replacing(folder: Location, files: dict[str, bytes]) -> Iterator[Path]:
         staging.mkdir()
         try:
             for name, contents in files.items():
-                if name in earlier or not os.path.lexists(
-                    path / name
-                ):  # Such as the user's licence.
+                is_the_users = name not in earlier and os.path.lexists(path / name)
+                if not is_the_users:  # Such as a licence.
                     (staging / name).write_bytes(contents)
             yield staging
             _move_in(staging, path, earlier)
@@ -223,9 +259,8 @@ def _earlier_export(folder: Path) -> dict[str, str]:
         if not line_of(path):
             raise InputError(f"{path} would change what the export means; move it away")
     ours = {}
-    needed = find(
-        *DOCUMENTS, GENERATION, WEIGHTS, INDEX, SHARDS, TEMPLATE, *storage.PROCESSOR_FILES
-    )
+    weights = WEIGHTS, INDEX, SHARDS, ADAPTER, ADAPTER_WEIGHTS
+    needed = find(*DOCUMENTS, GENERATION, *weights, TEMPLATE, *storage.PROCESSOR_FILES)
     for path in [*needed, *find(*COMPANIONS, *storage.LICENCES)]:
         if line := line_of(path):
             ours[path.name] = line
@@ -247,9 +282,9 @@ def _move_in(staging: Path, folder: Path, earlier: dict[str, str]) -> None:
     for name in written:
         flush(staging / name)
     record([*earlier.values(), *written.values()])  # A kill may leave some files of each.
-    for name in sorted(earlier, key=lambda name: name != CONFIG):
+    for name in sorted(earlier, key=lambda name: name not in KEYSTONES):
         (folder / name).unlink()
-    for name in sorted(written, key=lambda name: name == CONFIG):
+    for name in sorted(written, key=lambda name: name in KEYSTONES):
         (staging / name).replace(folder / name)
     record(written.values())
     flush(folder)

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from jax.typing import DTypeLike
 from jaxoffload._errors import InputError
 from jaxoffload._types import PyTree
 from jaxoffload.llm import lazy
-from jaxoffload.llm.config import DTYPE_KEYS, read_config, text_document
-from jaxoffload.llm.families import FAMILIES, WRAPPERS, Naming
+from jaxoffload.llm.config import DTYPE_KEYS, Tuning, read_config, text_document
+from jaxoffload.llm.families import FAMILIES, WRAPPERS, Naming, namings_of
 from jaxoffload.llm.hub import mxfp4, storage
 from jaxoffload.llm.hub.source import ADAPTER, CONFIG, Document, Location, Source, read_json
 from jaxoffload.llm.hub.storage import DTYPES, Storage, StoredTensor
@@ -54,14 +54,22 @@ def load(
             not implemented.
     """
     source, dtype = Source(name_or_folder, revision), weight_dtype(dtype)
-    tokenizer = _read_tokenizer(source, _model(_read_document(source), source.name, attention))
+    tokenizer = tokenizer_for(source, _model(_read_document(source), source.name, attention))
     return *load_weights(source, attention, dtype), tokenizer
 
 
 def load_weights(
-    source: Source, attention: str | None = None, dtype: DTypeLike = jnp.float32
+    source: Source,
+    attention: str | None = None,
+    dtype: DTypeLike | None = jnp.float32,
+    tune: Callable[[Model], Tuning] = lambda model: Tuning(),
 ) -> tuple[Model, PyTree]:
-    """`load`, without the tokenizer."""
+    """`load`, without the tokenizer.
+
+    Args:
+        dtype: With None, each leaf has that of its files.
+        tune: The weights are stacked for the tuning that it returns, but have no adapters.
+    """
     model = _model(_read_document(source), source.name, attention)
     stored = storage.list_tensors(source.weight_files())
     naming, tensors, others = _sort_tensors(mxfp4.widen(stored, source.name), model, source.name)
@@ -71,8 +79,9 @@ def load_weights(
     paths = source.fetch(*storage.PROCESSOR_FILES) if is_wrapped else []
     files = {path.name: path.read_bytes() for path in paths}
     files |= source.read_companions(*storage.LICENCES)
-    model = dataclasses.replace(model, storage=Storage(naming, untrained=others, files=files))
-    return _with_weights(model, tensors, np.dtype(dtype), source.name)
+    found = dataclasses.replace(model.storage, naming=naming, untrained=others, files=files)
+    model = dataclasses.replace(model.with_tuning(tune(model)), storage=found)
+    return _with_weights(model, tensors, None if dtype is None else np.dtype(dtype), source.name)
 
 
 def describe(
@@ -92,10 +101,23 @@ def describe(
     if isinstance(name_or_folder, Mapping):
         return _likeliest(dict(name_or_folder), "the model", attention)
     name = os.fspath(name_or_folder)
-    path = os.path.expanduser(name)  # noqa: PTH111
-    if name.lower().endswith(".json") and not os.path.isdir(path):  # noqa: PTH112
-        return _likeliest(read_json(Path(path)), name, attention)
+    if is_config_file(name):
+        return _likeliest(read_json(Path(os.path.expanduser(name))), name, attention)  # noqa: PTH111
     return _likeliest(_read_document(Source(name, revision)), name, attention)
+
+
+def is_config_file(name: str) -> bool:
+    return name.lower().endswith(".json") and not Source(name).is_local
+
+
+def with_settings(model: Model, **settings: Any) -> Model:
+    """With other values for these keys of its text model's config.json."""
+    document = model.document | settings
+    if model.document["model_type"] in WRAPPERS:
+        outer = {key: x for key, x in settings.items() if key in model.document}
+        document = model.document | outer | {"text_config": document["text_config"] | settings}
+    config = read_config(document, "the model").with_tuning(model.config.tuning)
+    return dataclasses.replace(model, config=config, document=document)
 
 
 def as_stated(folder: Path) -> Model:
@@ -106,7 +128,7 @@ def as_stated(folder: Path) -> Model:
 def load_tokenizer(name_or_folder: Location, revision: str | None = None) -> Tokenizer:
     """The tokenizer that `load` would return. No weights are read or downloaded."""
     source = Source(name_or_folder, revision)
-    return _read_tokenizer(source, _model(_read_document(source), source.name, None))
+    return tokenizer_for(source, _model(_read_document(source), source.name, None))
 
 
 def weight_dtype(dtype: DTypeLike) -> np.dtype:
@@ -117,7 +139,8 @@ def weight_dtype(dtype: DTypeLike) -> np.dtype:
     raise InputError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}")
 
 
-def _read_tokenizer(source: Source, model: Model) -> Tokenizer:
+def tokenizer_for(source: Source, model: Model) -> Tokenizer:
+    """That of the source, if the model has a row for each of its tokens."""
     tokenizer = read_tokenizer(source, model.document)
     # Tokens for padding or images may lie past the embedding, as no text is made of them.
     roles = {key for key in tokenizer.settings if key.endswith("_token")}
@@ -130,18 +153,22 @@ def _read_tokenizer(source: Source, model: Model) -> Tokenizer:
 def _read_document(source: Source) -> Document:
     files = {path.name: path for path in source.fetch(CONFIG, ADAPTER)}
     if ADAPTER in files:
-        raise InputError(f"{source.name} has an {ADAPTER}; merge the adapter into its model first")
+        raise InputError(
+            f"{source.name} has an {ADAPTER}; merge the adapter into its model first, as "
+            "`python -m jaxoffload export --merge` does"
+        )
     if CONFIG not in files:
         raise InputError(f"{source.name} has no {CONFIG}")
     return read_json(files[CONFIG])
 
 
 def _model(document: Document, name: str, attention: str | None) -> Model:
-    document = mxfp4.widen_document(document)
+    stored, document = document, mxfp4.widen_document(document)
     config, parts = read_config(document, name), (document, text_document(document, name))
     stated = next(filter(None, (part.get(key) for part in parts for key in DTYPE_KEYS)), None)
     dtype = next((dtype for dtype in DTYPES.values() if dtype.name == stated), np.dtype("f4"))
-    return Model(config, document, dtype, Storage(_namings(document)[0]), attention)
+    found = Storage(namings_of(document["model_type"])[0], is_widened=document is not stored)
+    return Model(config, document, dtype, found, attention)
 
 
 def _likeliest(document: Document, name: str, attention: str | None) -> Model:
@@ -155,11 +182,6 @@ def _likeliest(document: Document, name: str, attention: str | None) -> Model:
     return _model(_untied(document), name, attention)
 
 
-def _namings(document: Document) -> tuple[Naming, ...]:
-    kind = document["model_type"]
-    return (WRAPPERS.get(kind) or FAMILIES[kind]).namings
-
-
 def _untied(document: Document) -> Document:
     text = {key: _untied(document[key]) for key in ["text_config"] if document.get(key)}
     return document | text | {TIED: False}
@@ -169,7 +191,7 @@ def _sort_tensors(
     stored: list[StoredTensor], model: Model, owner: str
 ) -> tuple[Naming, dict[str, StoredTensor], dict[str, StoredTensor]]:
     """The files' naming, the text model's tensors by their full names, and all the others."""
-    family, namings = FAMILIES[model.config.family], _namings(model.document)
+    family, namings = FAMILIES[model.config.family], namings_of(model.document["model_type"])
     keys, is_wrapped = {tensor.key for tensor in stored}, model.document["model_type"] in WRAPPERS
     norm = lambda naming: family.tensor_names(naming, ["final_norm", "scale"])[0]
     naming = next((x for x in namings if norm(x) in keys), namings[0])
@@ -203,7 +225,7 @@ def _with_layout(naming: Naming, model: Model, tensors: Mapping[str, StoredTenso
 
 
 def _with_weights(
-    model: Model, unused: dict[str, StoredTensor], dtype: np.dtype, owner: str
+    model: Model, unused: dict[str, StoredTensor], dtype: np.dtype | None, owner: str
 ) -> tuple[Model, PyTree]:
     """The model with all that its tensors tell, and its weights in `dtype`."""
     counts, exact = Counter[str](), set[str]()
@@ -219,7 +241,7 @@ def _with_weights(
 
     weights = [
         storage.join(leaf.shape, dtype, [take(part.name, part.shape) for part in parts])
-        for leaf, parts in model.parts()
+        for leaf, parts in model.base.parts()
     ]
     for name in sorted(unused):
         if not re.fullmatch(FAMILIES[model.config.family].untrained, name):
@@ -234,7 +256,7 @@ def _with_weights(
         untrained=model.storage.untrained | unused,
     )
     model = dataclasses.replace(model, stored_dtype=DTYPES[usual], storage=found)
-    return model, jax.tree.structure(model.shapes()).unflatten(weights)
+    return model, jax.tree.structure(model.base.shapes()).unflatten(weights)
 
 
 def _merge_head(tensors: dict[str, StoredTensor], model: Model, naming: Naming) -> bool:

@@ -22,7 +22,7 @@ Location: TypeAlias = str | os.PathLike[str]
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
-ADAPTER = "adapter_config.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 POINTER, MOST_POINTER_BYTES = re.compile(rb"version \S+\s+oid sha256:"), 1024
 
 log = logging.getLogger("jaxoffload")
@@ -61,7 +61,8 @@ class Source:
     def digest(self) -> str:
         """A hash of the config and the weights, which is the same wherever they lie."""
         total = xxhash.xxh3_128()
-        for path in [*self.require(CONFIG), *self.weight_files()]:
+        paths = self.fetch(ADAPTER, ADAPTER_WEIGHTS) if self.find(ADAPTER) else []
+        for path in paths or [*self.require(CONFIG), *self.weight_files()]:
             total.update(digest(path, xxhash.xxh3_128).digest())
         return total.hexdigest()
 

@@ -64,12 +64,14 @@ class Storage:
         float32: The names of the weights that were stored so, if most have 16 bits.
         untrained: The tensors that are no part of the text model, such as a vision tower's.
         files: The contents of its `PROCESSOR_FILES` and `LICENCES`.
+        is_widened: Whether its experts are packed there.
     """
 
     naming: Naming
     float32: frozenset[str] = frozenset()
     untrained: dict[str, StoredTensor] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
+    is_widened: bool = False
 
 
 def list_tensors(paths: Iterable[Path]) -> Iterator[StoredTensor]:
@@ -86,8 +88,12 @@ def list_tensors(paths: Iterable[Path]) -> Iterator[StoredTensor]:
             yield StoredTensor(path, version, key, shape, dtype, start + begin, end - begin)
 
 
-def join(shape: tuple[int, ...], dtype: np.dtype, parts: list[StoredTensor]) -> lazy.LazyWeight:
-    """The leaf that these tensors fill, one after another."""
+def join(
+    shape: tuple[int, ...], dtype: np.dtype | None, parts: list[StoredTensor]
+) -> lazy.LazyWeight:
+    """The leaf that these tensors fill, one after another. Without a dtype, it has theirs."""
+    if dtype is None:
+        dtype = DTYPES[parts[0].dtype if len({x.dtype for x in parts}) == 1 else "F32"]
     weight = lazy.join(shape, dtype, [part.read for part in parts])
     extents = [extent for part in parts if (extent := part.extent(dtype))]
     return replace(weight, extents=extents) if len(extents) == len(parts) else weight

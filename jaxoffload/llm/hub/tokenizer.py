@@ -63,6 +63,15 @@ class Tokenizer:
         self.size: int = self._inner.get_vocab_size()
         self.name = f"subwords {zlib.crc32(text.encode())}"
 
+    def changed(
+        self, document: Document | None = None, settings: Document | None = None
+    ) -> "Tokenizer":
+        """A copy, with these entries in the place of its own."""
+        parts = self.document | (document or {}), self.settings | (settings or {})
+        copy = Tokenizer(*parts, dict(self.generation))
+        copy.inherited, copy.files = dict(self.inherited), dict(self.files)
+        return copy
+
     def encode(self, text: str, add_special_tokens: bool = False) -> np.ndarray:
         """The ids, as int32.
 
@@ -147,15 +156,17 @@ class Tokenizer:
         return {entry["name"]: entry["template"] for entry in found}
 
 
-def read_tokenizer(source: Source, config: Document) -> Tokenizer:
-    """Has `transformers` build it. `config` is the model's config.json."""
+def read_tokenizer(source: Source, config: Document | None) -> Tokenizer:
+    """Has `transformers` build it. `config` is the model's config.json, if we train it."""
     files = source.fetch("tokenizer*.json", GENERATION, PROCESSOR_TEMPLATE, *ADDITIONS)
     has_document = source.folder / TOKENIZER in files
     if not has_document and not source.fetch(*OLDER_VOCABULARIES):
         raise InputError(f"{source.name} has no {TOKENIZER}")
     # Its own errors would not say which file is damaged.
     documents = {path.name: read_json(path) for path in files if path.suffix == ".json"}
-    options = {"config": their_config(config, source.name), "mistral_format": False}
+    options: dict[str, Any] = {"mistral_format": False}
+    if config:
+        options["config"] = their_config(config, source.name)
     inherited = documents.get(TOKENIZER_CONFIG, {})
     with asking_transformers(f"cannot read the tokenizer of {source.name}") as transformers:
         # Some of Mistral's folders split text otherwise than their models were trained on.
@@ -166,7 +177,9 @@ def read_tokenizer(source: Source, config: Document) -> Tokenizer:
             source.folder, trust_remote_code=False, local_files_only=True, **options
         )
         if (generation := documents.get(GENERATION)) is None:
-            generation = transformers.GenerationConfig.from_model_config({**config}).to_diff_dict()
+            generation = transformers.GenerationConfig.from_model_config(
+                {**(config or {})}
+            ).to_diff_dict()
         backend = theirs.backend_tokenizer
         # This class drops steps that the model was trained with, such as SmolLM2's split of digits.
         if has_document and isinstance(theirs, transformers.GPT2Tokenizer):

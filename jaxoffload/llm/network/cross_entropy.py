@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoffload._types import PyTree
-from jaxoffload.llm.network import tiles
+from jaxoffload.llm.network import backward, tiles
 
 CHUNK = 2048  # With fewer words, adding to the hidden states' gradient would outlast its product.
 
@@ -36,12 +36,11 @@ def mean(losses: jax.Array, weights: jax.Array) -> jax.Array:
     return losses.sum() / jnp.where(total > 0, total, 1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def per_token(
     hidden: jax.Array, head: jax.Array, targets: jax.Array, cap: float | None = None
 ) -> jax.Array:
     """In float32. NaN for a target outside the vocabulary."""
-    return _forward(hidden, head, targets, cap)[0]
+    return _per_token(cap, hidden, head, targets)
 
 
 def tiling_for(rows: int, length: int, width: int) -> tiles.Tiling | None:
@@ -71,7 +70,7 @@ def _over_chunks(
 
 
 def _forward(
-    hidden: jax.Array, head: jax.Array, targets: jax.Array, cap: float | None
+    cap: float | None, hidden: jax.Array, head: jax.Array, targets: jax.Array
 ) -> tuple[jax.Array, Arrays]:
     def tile(head: jax.Array, hidden: jax.Array, targets: jax.Array) -> Arrays:
         def step(running: Arrays, chunk: jax.Array, ids: jax.Array) -> tuple[Arrays, None]:
@@ -89,10 +88,10 @@ def _forward(
 
 
 def _backward(
-    cap: float | None, saved: Arrays, d_losses: jax.Array
+    cap: float | None, wanted: PyTree, saved: Arrays, d_losses: jax.Array
 ) -> tuple[jax.Array | None, ...]:
     hidden, head, targets, log_total = saved
-    tiling = tiling_for(*hidden.shape)
+    tiling, is_trained = tiling_for(*hidden.shape), wanted[1]
 
     def tile(chunk: jax.Array, parts: Arrays, d_hidden: jax.Array, d_chunk: jax.Array) -> Any:
         hidden, places, log_total, d_losses = parts
@@ -102,16 +101,19 @@ def _backward(
         if cap:
             errors *= 1 - (scores / cap) ** 2
         d_logits = (errors * d_losses[..., None]).astype(hidden.dtype)
-        d_chunk += _product("btv,btw->vw", d_logits, hidden)
+        if is_trained:
+            d_chunk += _product("btv,btw->vw", d_logits, hidden)
         return d_hidden + _product("btv,vw->btw", d_logits, chunk), d_chunk
 
     def step(d_hidden: jax.Array, chunk: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         parts = hidden, targets - ids[0], log_total, d_losses
-        return tiles.sweep(tile, tiling, chunk, parts, d_hidden)
+        return tiles.sweep(
+            tile, tiling, chunk, parts, d_hidden, lambda x: x if is_trained else None
+        )
 
     d_hidden, d_head = _over_chunks(step, jnp.zeros_like(hidden, jnp.float32), head)
     # Or XLA would finish the head's gradient after the layers', and keep `hidden` until then.
     return *jax.lax.optimization_barrier((d_hidden.astype(hidden.dtype), d_head)), None
 
 
-per_token.defvjp(_forward, _backward)
+_per_token = backward.define(lambda *x: _forward(*x)[0], _backward, static=1, forward=_forward)

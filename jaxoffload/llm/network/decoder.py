@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxoffload._types import PyTree
 from jaxoffload.llm.config import Config, Stack
-from jaxoffload.llm.network import attention, rope, routing, tiles
+from jaxoffload.llm.network import attention, backward, rope, routing, tiles
 from jaxoffload.llm.network.layer import (
     Block,
     Context,
@@ -80,8 +80,8 @@ class Decoder(nn.Module):
             x += jnp.take(table, positions, 0)
         embeddings = self._layer_embeddings(tokens, x) if config.layer_embedding else None
 
-        first, backward = (attention.first_visible(x) for x in (segments, segments[:, ::-1]))
-        lengths = segments.shape[1] - backward[:, ::-1] - first
+        first, mirrored = (attention.first_visible(x) for x in (segments, segments[:, ::-1]))
+        lengths = segments.shape[1] - mirrored[:, ::-1] - first
         if unused is not None:
             first = jnp.where(unused, attention.UNUSED, first)
         rotation = functools.cache(lambda x: x and rope.rotation(x, positions, lengths))
@@ -211,16 +211,16 @@ def _choose(block: Block, *operands: PyTree) -> tuple[Outputs, PyTree]:
     return outputs, (weights, inputs, view, routes)
 
 
-def _replay(block: Block, saved: PyTree, d_outputs: Outputs) -> PyTree:
+def _replay(block: Block, wanted: PyTree, saved: PyTree, d_outputs: Outputs) -> PyTree:
     """Backward, which computes the layer again with the experts that forward chose."""
     weights, inputs, view, routes = saved
-    run = functools.partial(_in_tiles, block, view=view, routes=routes)
-    _, pullback = jax.vjp(run, weights, inputs)
-    return *pullback(d_outputs._replace(choices=None)), None, None
+    run = lambda own, x: _in_tiles(block, backward.overlay(weights, own), x, view, routes)
+    _, pullback = jax.vjp(run, backward.select(wanted[0], weights), inputs)
+    d_trained, d_inputs = pullback(d_outputs._replace(choices=None))
+    return backward.cotangent(weights, d_trained), d_inputs, None, None
 
 
-_keeping_choices = jax.custom_vjp(_in_tiles, nondiff_argnums=(0,))
-_keeping_choices.defvjp(_choose, _replay)
+_keeping_choices = backward.define(_in_tiles, _replay, static=1, forward=_choose)
 
 
 def _layer(block: Block, x: jax.Array, context: Context) -> Outputs:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoffload._types import PyTree
-from jaxoffload.llm.config import Config, Layer
+from jaxoffload.llm.config import FACTORS, Config, Layer
 from jaxoffload.llm.network import rope, routing, tiles
 from jaxoffload.llm.network.norms import NORMS
 
@@ -112,4 +112,16 @@ class Block(nn.Module):
 
     @nn.nowrap
     def linear(self, x: jax.Array, use_bias: bool = False) -> Project:
-        return lambda name, size: LINEARS[self.config.linear](size, use_bias, name=name)(x)
+        def project(name: str, size: int) -> jax.Array:
+            y = LINEARS[self.config.linear](size, use_bias, name=name)(x)
+            if not self.adapts(name):
+                return y
+            (first, second), tuning = FACTORS, self.config.tuning
+            low = times(Linear(tuning.rank, name=name + first)(x), tuning.scale)
+            return y + Linear(size, name=name + second)(low)
+
+        return project
+
+    @nn.nowrap
+    def adapts(self, name: str) -> bool:
+        return bool(self.config.tuning.rank) and name in self.layer.adapted

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoffload._types import PyTree
-from jaxoffload.llm.config import Config
+from jaxoffload.llm.config import FACTORS, Config
 from jaxoffload.llm.network import ragged, routing, tiles
 from jaxoffload.llm.network.layer import Block, Project, times, unset
 from jaxoffload.llm.network.routing import Decision, Routes
@@ -67,23 +67,35 @@ def _route(block: Block, x: jax.Array, routes: Routes) -> tuple[Decision, jax.Ar
 class Stacked(nn.Module):
     """Holds a linear layer for each expert, and returns its weights."""
 
-    config: Config
+    experts: int
+    inputs_first: bool = False
+    use_bias: bool = False
 
     @nn.compact
     def __call__(self, inputs: int, outputs: int) -> PyTree:
-        config = self.config
-        shape = (inputs, outputs) if config.experts_inputs_first else (outputs, inputs)
-        weights = {tiles.MATRIX: self.param(tiles.MATRIX, unset, (config.experts, *shape))}
+        shape = (inputs, outputs) if self.inputs_first else (outputs, inputs)
+        weights = {tiles.MATRIX: self.param(tiles.MATRIX, unset, (self.experts, *shape))}
         weights[tiles.SUM] = self.get_variable("params", tiles.SUM)
-        if config.mlp_bias:
-            weights["bias"] = self.param("bias", unset, (config.experts, outputs))
+        if self.use_bias:
+            weights["bias"] = self.param("bias", unset, (self.experts, outputs))
         return weights
+
+
+def _stacked(block: Block, name: str, inputs: int, outputs: int) -> PyTree:
+    """With the two factors of any adapter."""
+    config, (first, second), rank = block.config, FACTORS, block.config.tuning.rank
+    module = Stacked(config.experts, config.experts_inputs_first, config.mlp_bias, name=name)
+    weights = module(inputs, outputs)
+    if block.adapts(name):
+        weights[first] = Stacked(config.experts, name=name + first)(inputs, rank)
+        weights[second] = Stacked(config.experts, name=name + second)(rank, outputs)
+    return weights
 
 
 def _experts(block: Block, x: jax.Array, decision: Decision, shares: jax.Array) -> jax.Array:
     config = block.config
-    into = Stacked(config, name="experts_in")(config.width, 2 * config.expert_width)
-    out = Stacked(config, name="experts_out")(config.expert_width, config.width)
+    into = _stacked(block, "experts_in", config.width, 2 * config.expert_width)
+    out = _stacked(block, "experts_out", config.expert_width, config.width)
     run = functools.partial(_run_experts, config, block.implementations.experts)
     return tiles.by_device(run, {"in": into, "out": out}, (x, decision.choices, shares))
 
@@ -93,9 +105,15 @@ def _run_experts(config: Config, implementation: str, weights: PyTree, parts: Py
     x, choices, shares = (part.reshape(-1, part.shape[-1]) for part in parts)
     sorting, bounds = routing.sort(choices, config.experts)
 
-    def multiply(rows: jax.Array, own: PyTree) -> jax.Array:
+    def product(rows: jax.Array, own: PyTree, inputs_first: bool = False) -> jax.Array:
         operands = rows, own[tiles.MATRIX].astype(rows.dtype), bounds, own[tiles.SUM]
-        return ragged.IMPLEMENTATIONS[implementation](*operands, config.experts_inputs_first)
+        return ragged.IMPLEMENTATIONS[implementation](*operands, inputs_first)
+
+    def multiply(rows: jax.Array, own: PyTree) -> jax.Array:
+        y, (first, second) = product(rows, own, config.experts_inputs_first), FACTORS
+        if first not in own:
+            return y
+        return y + product(times(product(rows, own[first]), config.tuning.scale), own[second])
 
     h = multiply(routing.spread(x, sorting), weights["in"])
     if config.mlp_bias:  # As products, since a lookup's gradient would need atomic additions.

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxoffload._types import PyTree
 from jaxoffload.llm.kernels import grouped
+from jaxoffload.llm.network import backward
 
 BLOCK_ROWS = (8, 512)  # The bounds of the plain form's block. Within them, half an average group.
 
@@ -45,21 +46,24 @@ def multiply(
     return _multiply(form, inputs_first, x, matrices, bounds, total)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _multiply(form: Form, inputs_first: bool, *operands: jax.Array) -> jax.Array:
+def _forward(form: Form, inputs_first: bool, *operands: jax.Array) -> jax.Array:
     x, matrices, bounds, _ = operands
     return form.product(x, matrices, bounds, inputs_first)
 
 
-def _backward(form: Form, inputs_first: bool, saved: PyTree, d_y: jax.Array) -> PyTree:
+def _backward(
+    form: Form, inputs_first: bool, wanted: PyTree, saved: PyTree, d_y: jax.Array
+) -> PyTree:
     x, matrices, bounds, total = saved
     d_x = form.product(d_y, matrices, bounds, not inputs_first)
+    if not wanted[1]:
+        return d_x, None, None, None
     left, right = (x, d_y) if inputs_first else (d_y, x)
     d_x, d_matrices = jax.lax.optimization_barrier((d_x, form.outer(left, right, bounds, total)))
     return (d_x, d_matrices, None, None) if total is None else (d_x, None, None, d_matrices)
 
 
-_multiply.defvjp(lambda *arguments: (_multiply(*arguments), arguments[2:]), _backward)
+_multiply = backward.define(_forward, _backward, static=2)
 
 
 class _Block(NamedTuple):

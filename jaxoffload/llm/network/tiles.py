@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.tree_util import DictKey, KeyPath
 
 from jaxoffload._types import PyTree
+from jaxoffload.llm.network import backward
 from jaxoffload.spec.sharding import DATA_AXIS
 
 # Of a tile's hidden states: 8,192 tokens of an 8B model, or 4,096 of a 70B one. With fewer, a GPU
@@ -109,34 +110,39 @@ def _tiled(
     return _on_each_device(on_device, tiling.devices)(weights, (inputs, constants))
 
 
-def _backward(fn: Function, tiling: Tiling, saved: PyTree, d_results: PyTree) -> PyTree:
+def _backward(
+    fn: Function, tiling: Tiling, wanted: PyTree, saved: PyTree, d_results: PyTree
+) -> PyTree:
     weights, inputs, constants = saved
+    trained = functools.partial(backward.select, wanted[0])
 
     def step(weights: PyTree, parts: PyTree, _: PyTree, sums: PyTree) -> tuple[PyTree, PyTree]:
         inputs, constants, d_results = parts
-        _, pullback = jax.vjp(lambda w, x: fn(w, x, constants), _with_sums(weights, sums), inputs)
+        run = lambda own, x: fn(backward.overlay(weights, own), x, constants)
+        _, pullback = jax.vjp(run, _with_sums(trained(weights), sums), inputs)
         d_weights, d_inputs = pullback(d_results)
         return d_inputs, _added(sums, d_weights)
 
-    blank = jax.tree.map(jnp.zeros_like, inputs)
-    d_inputs, d_weights = sweep(step, tiling, weights, (inputs, constants, d_results), blank)
+    blank, parts = jax.tree.map(jnp.zeros_like, inputs), (inputs, constants, d_results)
+    d_inputs, d_trained = sweep(step, tiling, weights, parts, blank, trained)
     # Or XLA might put off the rounding, and keep the sums beside the next layer's.
-    return *jax.lax.optimization_barrier((d_weights, d_inputs)), None
+    d_trained, d_inputs = jax.lax.optimization_barrier((d_trained, d_inputs))
+    return backward.cotangent(weights, d_trained), d_inputs, None
 
 
-_apply = jax.custom_vjp(_tiled, nondiff_argnums=(0, 1))
-_apply.defvjp(lambda fn, tiling, *operands: (_tiled(fn, tiling, *operands), operands), _backward)
+_apply = backward.define(_tiled, _backward, static=2)
 
 
-@jax.custom_vjp
-def product(x: jax.Array, matrix: jax.Array, total: jax.Array | None) -> jax.Array:
+def _product(x: jax.Array, matrix: jax.Array, total: jax.Array | None) -> jax.Array:
     """`x @ matrix.T`. `total` is the SUM beside the matrix, if there is one. Use each only once."""
     return jnp.einsum("...i,oi->...o", x, matrix)
 
 
-def _product_backward(saved: PyTree, d_y: jax.Array) -> PyTree:
+def _product_backward(wanted: PyTree, saved: PyTree, d_y: jax.Array) -> PyTree:
     x, matrix, total = saved
     d_x = jnp.einsum("...o,oi->...i", d_y, matrix)
+    if not wanted[1]:
+        return d_x, None, None
     dtype = matrix.dtype if total is None else total.dtype
     d_matrix = jnp.einsum("...o,...i->oi", d_y, x, preferred_element_type=dtype)
     # XLA would put that off to the end of the layer, and keep the MLP's activations until then.
@@ -146,7 +152,7 @@ def _product_backward(saved: PyTree, d_y: jax.Array) -> PyTree:
     return d_x, None, total
 
 
-product.defvjp(lambda *operands: (product(*operands), operands), _product_backward)
+product = backward.define(_product, _product_backward)
 
 
 def _with_sums(weights: PyTree, sums: PyTree) -> PyTree:
@@ -168,25 +174,32 @@ def _added(sums: PyTree, d_weights: PyTree) -> PyTree:
 
 
 def sweep(
-    step: Step, tiling: Tiling | None, weights: PyTree, parts: PyTree, state: PyTree
+    step: Step,
+    tiling: Tiling | None,
+    weights: PyTree,
+    parts: PyTree,
+    state: PyTree,
+    trained: Callable[[PyTree], PyTree] = lambda weights: weights,
 ) -> tuple[PyTree, PyTree]:
     """Loops over `state, sums = step(weights, parts, state, sums)`, for tiles of the middle two.
 
-    Returns the whole state, and the last sums in the dtypes of the weights. If the size does not
-    divide the rows, the last tile is filled with zeros, which must add nothing.
+    Returns the whole state, and the last sums, which are like `trained(weights)`. If the size does
+    not divide the rows, the last tile is filled with zeros, which must add nothing.
     """
-    rounded = lambda sums: jax.tree.map(lambda x, w: x.astype(w.dtype), sums, weights)
+    rounded = lambda sums: jax.tree.map(lambda x, w: x.astype(w.dtype), sums, trained(weights))
 
     def first_sum(path: KeyPath, x: jax.Array) -> jax.Array:
         return x if path[-1:] == (DictKey(SUM),) else jnp.zeros(x.shape, jnp.float32)
 
     if tiling is None:
-        state, sums = step(weights, parts, state, jax.tree.map_with_path(first_sum, weights))
+        state, sums = step(
+            weights, parts, state, jax.tree.map_with_path(first_sum, trained(weights))
+        )
         return state, rounded(sums)
 
     def on_device(weights: PyTree, operands: PyTree) -> tuple[PyTree, PyTree]:
         parts, state = operands
-        sums = jax.tree.map_with_path(first_sum, weights)
+        sums = jax.tree.map_with_path(first_sum, trained(weights))
         state, sums = _loop(functools.partial(step, weights), tiling, parts, state, sums)
         return state, jax.tree.map(lambda x: x[None], rounded(sums))
 

@@ -20,7 +20,7 @@ from jaxoffload.finetune import released
 from jaxoffload.finetune.sizing.drives import nearest_existing
 from jaxoffload.fit.jobs import Layout
 from jaxoffload.llm.hub import exporting
-from jaxoffload.llm.hub.source import CONFIG, read_json
+from jaxoffload.llm.hub.source import read_json
 
 Record: TypeAlias = dict[str, Any]
 
@@ -60,6 +60,7 @@ class Output:
         run: The contents of finetune.json, which marks the run's other files as ours.
         records: One for each update so far.
         description: A folder with all of the export but its weights.
+        best: A folder with the weights that --keep-best keeps.
         damaged: The checkpoints that have been found so.
         lost: Why the run's identity is unknown, if finetune.json is damaged and has no copy.
     """
@@ -67,6 +68,7 @@ class Output:
     def __init__(self, folder: Path) -> None:
         self.folder, self.checkpoints = folder, folder / CHECKPOINTS
         self.description = self.checkpoints / "description"
+        self.best = self.checkpoints / "best"
         self.records: list[Record] = []
         self.damaged: set[Path] = set()
         self.lost: str | None = None
@@ -87,7 +89,7 @@ class Output:
             if self._has_checkpoint() or (path.is_file() and _starts_as_ours(path)):
                 self.lost = str(error) if self._has_result() else None
                 return {}
-        for name in (RUN, METRICS, PLOT, CHECKPOINTS, CONFIG):
+        for name in (RUN, METRICS, PLOT, CHECKPOINTS, *exporting.KEYSTONES):
             if os.path.lexists(path := self.folder / name):
                 raise InputError(f"finetune would overwrite {path}; choose another --output")
         return {}
@@ -103,6 +105,7 @@ class Output:
         with files.locked(self.checkpoints / exporting.LOCK, refusal):
             self.run = self._read_run()
             directory.remove_partials(self.checkpoints)
+            directory.remove_partials(self.best)
             exporting.clear_staging(self.folder)
             yield
 
@@ -111,9 +114,9 @@ class Output:
         if self.lost:
             return
         text = json.dumps(self.run, indent=2) + "\n"
-        _replace(self.folder / RUN, text)
+        replace_text(self.folder / RUN, text)
         if self.checkpoints.exists():
-            _replace(self.checkpoints / RUN, text)
+            replace_text(self.checkpoints / RUN, text)
 
     def repair(self) -> None:
         """Makes the run's small files again, where they are cut or missing."""
@@ -132,7 +135,7 @@ class Output:
         with self.held():
             for name, text in broken.items():
                 print(f"{self.folder / name} was damaged or missing, and is made again.")
-                _replace(self.folder / name, text)
+                replace_text(self.folder / name, text)
 
     def write_unless_theirs(self, name: str, text: str) -> None:
         """Leaves a file alone that the user has written or edited, and says so."""
@@ -144,7 +147,7 @@ class Output:
             return
         # A kill may leave either version.
         self.write_run(files=ours | {name: list(filter(None, [found, digest(text.encode())]))})
-        _replace(self.folder / name, text)
+        replace_text(self.folder / name, text)
 
     def saved(self) -> list[Saved]:
         """Oldest first, without those that are known to be damaged."""
@@ -202,7 +205,9 @@ class Output:
         return any(map(directory.holds_ours, directory.numbered(self.checkpoints)))
 
     def _has_result(self) -> bool:
-        return (self.folder / CONFIG).exists() or self._has_checkpoint()
+        return (
+            any((self.folder / x).exists() for x in exporting.KEYSTONES) or self._has_checkpoint()
+        )
 
     @property
     def earlier(self) -> Record:
@@ -227,7 +232,7 @@ class Output:
     def rewind(self, step: int) -> None:
         """Keeps the metrics up to this step. Those after it will be made again."""
         self.records = self.read_metrics(step)
-        _replace(self.folder / METRICS, _lines(self.records))
+        replace_text(self.folder / METRICS, _lines(self.records))
 
     def add(self, record: Record) -> None:
         self.records.append(finite(record))
@@ -243,7 +248,7 @@ class Output:
     def amend(self, values: Record) -> None:
         """Adds to the last record."""
         self.records[-1] |= finite(values)
-        _replace(self.folder / METRICS, _lines(self.records))
+        replace_text(self.folder / METRICS, _lines(self.records))
 
 
 def _is_signed(run: Record) -> bool:
@@ -285,7 +290,7 @@ def _parse(log: bytes, last: int) -> dict[int, Record]:
     return records
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str) -> None:
     """Whole or not at all."""
     partial = path.with_name(f".jaxoffload-{path.name}.partial")
     partial.write_text(text)

@@ -2,18 +2,21 @@
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from jaxoffload._errors import InputError
-from jaxoffload.finetune.run.output import METRICS, Output, Record
+from jaxoffload.finetune.running.output import METRICS, Output, Record
 
 Log: TypeAlias = Callable[[int, Record], object]
 
 EVENTS = "tensorboard"  # A folder in --output.
+SAMPLES, TEXTS = "samples", ["prompt", "completion"]  # The one value that is a table.
 FAILED, STOPPED = 1, 255  # As W&B takes them.
 PATIENCE_SECONDS = 60  # For W&B's login, and for its uploads at the end.
 
@@ -45,6 +48,11 @@ class Tracking:
                 if initial:
                     log(0, {key.removeprefix("initial_"): x for key, x in initial.items()})
                 log(record["step"], values)
+
+    def report_samples(self, samples: list[Record]) -> None:
+        for name, log in list(self.logs.items()) if samples else ():
+            with self.guarded(name):
+                log(samples[0]["step"], {SAMPLES: [[x[key] for key in TEXTS] for x in samples]})
 
     @contextlib.contextmanager
     def guarded(self, name: str) -> Iterator[None]:
@@ -99,8 +107,18 @@ def _tensorboard(output: Output) -> Iterator[Log]:
         first = output.records[-1]["step"] + 1 if output.records else 0
         write(step=first, session_log={"status": SessionLog.START})
         yield lambda step, values: write(
-            step=step, summary={"value": [{"tag": k, "simple_value": x} for k, x in values.items()]}
+            step=step, summary={"value": list(itertools.starmap(_summary, values.items()))}
         )
+
+
+def _summary(tag: str, value: Any) -> Record:
+    if tag != SAMPLES:
+        return {"tag": tag, "simple_value": value}
+    # It would render Markdown and HTML, but not in a block of code.
+    cells = [textwrap.indent(x, "    ", lambda _: True).encode() for row in value for x in row]
+    shape = {"dim": [{"size": len(value)}, {"size": len(TEXTS)}]}
+    tensor = {"dtype": "DT_STRING", "string_val": cells, "tensor_shape": shape}
+    return {"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
 
 
 @contextlib.contextmanager
@@ -126,11 +144,18 @@ def _wandb(output: Output, tracking: Tracking) -> Iterator[Log]:
         project=os.getenv("WANDB_PROJECT", "jaxoffload"),
         id=output.run["wandb"],
         resume="allow",
+        allow_val_change=True,  # As --continue does.
         config={flag[2:].replace("-", "_"): x for flag, x in output.run["recipe"].items()},
         settings=settings,
     )
     # W&B drops a step below its own count, as those are that a killed run makes again. So the
     # curves have our step for their axis.
     run.define_metric("*", step_metric="step")
-    yield lambda step, values: run.log(values | {"step": step}, max(step, run.step), commit=True)
+
+    def log(step: int, values: Record) -> None:
+        if SAMPLES in values:
+            values = {SAMPLES: wandb.Table(TEXTS, values[SAMPLES])}
+        run.log(values | {"step": step}, max(step, run.step), commit=True)
+
+    yield log
     run.finish(exit_code=tracking.status)

@@ -11,10 +11,12 @@ from tqdm import tqdm
 
 from jaxoffload.finetune import console
 from jaxoffload.finetune.harm import is_far_worse
-from jaxoffload.finetune.run.output import PLOT, Output, Record
+from jaxoffload.finetune.running import best
+from jaxoffload.finetune.running.output import PLOT, Output, Record
 from jaxoffload.finetune.sizing.pace import Pace
 
 RESULTS = ("loss", "val_loss", "margin", "val_margin", "accuracy", "val_accuracy", "balance")
+WELL_ABOVE, LEAST_RISE = 1.03, 0.01  # A factor and nats, over the lowest validation loss.
 STEADY_UPDATE = 3  # Of a start. By then all is compiled and under way.
 
 
@@ -65,18 +67,29 @@ def show_start(validation: Record) -> None:
         console.say(f"Before training: {_results(renamed)}")
 
 
-def describe_result(records: list[Record]) -> str:
+def describe_result(records: list[Record], keeps_best: bool = False) -> str:
     first, last = (records[0], records[-1]) if records else ({}, {})
     text = _results(last)
     if skipped := sum(record["grad_norm"] is None for record in records):
         text += f", {skipped:,} of the updates skipped for a gradient that was not finite"
-    before = first.get("initial_val_loss")
-    if before is not None and is_far_worse(last.get("val_loss"), before):
-        return (
+    before, now = first.get("initial_val_loss"), last.get("val_loss")
+    verdict = f"Finished: {text}"
+    if before is not None and is_far_worse(now, before) and not keeps_best:
+        verdict = (
             f"Overfitted: {text}. That is far worse than the val_loss of {before:.4f} "
             "at the start. Train for fewer steps, or on more data, with another --output."
         )
-    return f"Finished: {text}"
+    if not (lowest := best.lowest(records)):
+        return verdict
+    remark = f"The lowest val_loss was {lowest['val_loss']:.4f}, at step {lowest['step']:,}."
+    if keeps_best:
+        return f"{verdict}\n{remark}"
+    if now is None or now > WELL_ABOVE * lowest["val_loss"] + LEAST_RISE:
+        advice = (
+            "With --keep-best a run exports that model, and with --patience it stops soon after."
+        )
+        return f"{verdict}\n{remark} {advice}"
+    return verdict
 
 
 def plot(output: Output, model: str, unit: str) -> None:

@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,11 +15,12 @@ import numpy as np
 from jaxoffload import _host
 from jaxoffload._types import PyTree
 from jaxoffload.finetune import recipe, released
-from jaxoffload.finetune.data.packing import Batch, Rows, Split, micro_batches
+from jaxoffload.finetune.data.packing import Batch, Rows, micro_batches
 from jaxoffload.finetune.harm import Health
 from jaxoffload.finetune.objectives import Objective
-from jaxoffload.finetune.run import display, keeping, trackers
-from jaxoffload.finetune.run.output import METRICS, Output, Record, finite
+from jaxoffload.finetune.preparing import Prepared
+from jaxoffload.finetune.running import best, display, keeping, sampling, trackers
+from jaxoffload.finetune.running.output import METRICS, Output, Record, finite
 from jaxoffload.finetune.sizing import drives
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.fit.jobs import Layout
@@ -43,6 +45,7 @@ def start(job: Job, choice: Choice, params: PyTree, steps: int) -> Trainer:
     if choice.allowance:
         options |= {"state_dir": job.settings.state_dir, "host_memory": choice.allowance}
     optimizer = recipe.optimizer(job.model, job.settings, steps)
+    params = job.roles.held(params, choice.layout.dtype)
     return Trainer(job.objective.loss, params, optimizer, **options)
 
 
@@ -64,12 +67,36 @@ def _means(results: Sequence[tuple[jax.Array, Record]], weights: Sequence[int]) 
     return {key: mean(key) for key in records[0]}
 
 
+def evaluate(
+    trainer: Trainer, objective: Objective, batches: Iterable[Batch], until: Sequence[int] = ()
+) -> Record:
+    """The means of the loss and the metrics, or nothing once `until` has an entry."""
+    results, weights = [], []
+    for batch in batches:
+        if until:
+            return {}
+        results.append(jax.device_get(trainer.evaluate(objective.loss, batch)))
+        weights.append(objective.weight(batch))
+    return _means(results, weights) if results else {}
+
+
 class Loop:
-    """Takes a Trainer through a run, from the checkpoint in `output` if there is one."""
+    """Takes a Trainer through a run, from the checkpoint in `output` if there is one.
+
+    Args:
+        first: The lazy weights that the Trainer was made of.
+    """
 
     def __init__(
-        self, trainer: Trainer, job: Job, layout: Layout, split: Split, output: Output
+        self,
+        trainer: Trainer,
+        job: Job,
+        layout: Layout,
+        prepared: Prepared,
+        output: Output,
+        first: PyTree,
     ) -> None:
+        split = prepared.split
         self._trainer, self._job, self._objective = trainer, job, job.objective
         self._layout, self._split, self._output = layout, split, output
         self._schedule = recipe.schedule(job.settings, split.steps)
@@ -80,12 +107,36 @@ class Loop:
         stored = keeping.restore(trainer, output)
         self.step: int = stored.get("step", 0)
         self._updates = self.step - trainer.skipped_updates  # A skip holds the schedule too.
-        self._prepared = self._objective.prepare(split, layout.rows, trainer.evaluate, stored)
+        self._prepared = self._prepare(first, stored)
         output.rewind(self.step)
+        self._sampler = sampling.Sampler(job, layout, prepared, output, self.step or -1)
         if "health" in stored:
             self._health = Health(**stored["health"])
         else:
             self._health = released.replay_health(output.records, *self._watch)
+
+    def _prepare(self, first: PyTree, stored: Record) -> Record:
+        """Lends the objective the first weights again, should a resumed run need them."""
+        trainer, is_rewound = self._trainer, False
+
+        def evaluate_first(*arguments: Any) -> Any:
+            nonlocal is_rewound
+            if self.step and not is_rewound:
+                trainer.set_params(self._job.roles.held(first, self._layout.dtype))
+                is_rewound = True
+            return trainer.evaluate(*arguments)
+
+        prepared = self._objective.prepare(self._split, self._layout.rows, evaluate_first, stored)
+        if is_rewound:
+            keeping.restore(trainer, self._output)
+        return prepared
+
+    @property
+    def is_over(self) -> bool:
+        patience = self._job.settings.patience
+        return self.step >= self._split.steps or bool(
+            patience and best.waited(self._output) >= patience
+        )
 
     def run(self, expected: display.Expected | None = None) -> int | None:
         """Ends with a checkpoint. Returns the signal that cut it short, if one did.
@@ -99,6 +150,8 @@ class Loop:
             display.show_start(before)
             if self.step:
                 self._catch_up(tracking)
+            else:
+                self._sample(tracking)
             with _noting_signals(self._signals):
                 self._train(before, tracking, expected)
                 self._save()
@@ -106,7 +159,10 @@ class Loop:
                 can_judge = self._has_evaluated or not self._signals
                 harm = self._judge() if can_judge else None
                 self._plot()
-            if self.step < self._split.steps or self._owes_validation() or not can_judge:
+            owes = self._owes_validation() or (
+                self._is_validation_due() and self._sampler.lacks(self.step)
+            )
+            if not self.is_over or (owes and self._signals) or not can_judge:
                 tracking.status = trackers.STOPPED
                 return self._signals[0]
             if harm:
@@ -119,6 +175,26 @@ class Loop:
         if self._owes_validation():
             self._output.amend(self._validate("val_"))
             tracking.report(self._output.records[-1])
+        self._follow_up(tracking)
+
+    def _follow_up(self, tracking: trackers.Tracking) -> None:
+        """On the last step's validation, if it is one that has any."""
+        if self._job.settings.keep_best and self._output.records:
+            self._keep_best()
+        if self._is_validation_due():
+            self._sample(tracking)
+
+    def _keep_best(self) -> None:
+        """Its failure does not cost the updates so far."""
+        try:
+            best.consider(self._trainer, self._output, self._layout)
+        except OSError:
+            self._save()
+            raise
+
+    def _sample(self, tracking: trackers.Tracking) -> None:
+        samples = self._sampler.answer(self.step, self._trainer.evaluate, self._signals)
+        tracking.report_samples(samples)
 
     def _train(
         self, before: Record, tracking: trackers.Tracking, expected: display.Expected | None
@@ -127,7 +203,7 @@ class Loop:
         steps, minutes = self._split.steps, drives.save_minutes(self._job, self._layout)
         saved = time.monotonic()
         with display.following(self.step, steps, expected) as show:
-            while self.step < steps and not self._signals:
+            while not self.is_over and not self._signals:
                 self._record(self._step() | (before if self.step == 1 else {}))
                 tracking.report(self._output.records[-1])
                 show(self._output.records[-1])
@@ -137,8 +213,10 @@ class Loop:
                         f"training has diverged by step {self.step}, as "
                         f"{self._output.folder / METRICS} shows"
                     )
-                is_due = time.monotonic() - saved >= 60 * minutes and self.step < steps
-                if is_due and not self._health.bad_streak and not self._signals:
+                self._follow_up(tracking)
+                is_due = time.monotonic() - saved >= 60 * minutes
+                is_due |= self.step % (self._job.settings.save_steps or math.inf) == 0
+                if is_due and not (self.is_over or self._health.bad_streak or self._signals):
                     self._save()
                     self._judge()
                     self._plot()
@@ -170,13 +248,12 @@ class Loop:
     def _is_validation_due(self) -> bool:
         steps = self._split.steps
         every = self._job.settings.eval_every or math.ceil(steps / EVALUATIONS)
-        return bool(len(self._split.held_out)) and (self.step % every == 0 or self.step == steps)
+        return self.step % every == 0 or self.step == steps
 
     def _owes_validation(self) -> bool:
         last = self._output.records[-1] if self._output.records else {}
-        return (
-            self._is_validation_due() and last.get("step") == self.step and "val_loss" not in last
-        )
+        is_due = len(self._split.held_out) > 0 and self._is_validation_due()
+        return is_due and last.get("step") == self.step and "val_loss" not in last
 
     def _validate(self, prefix: str) -> Record:
         """Gives up at a signal."""
@@ -185,15 +262,11 @@ class Loop:
         return {prefix + key: x for key, x in found.items()}
 
     def _evaluate(self, rows: Rows, chosen: np.ndarray, until: Sequence[int] = ()) -> Record:
-        size, results, weights = self._layout.rows, [], []
-        for first in range(0, len(chosen), size):
-            if until:
-                return {}
-            batch = rows.batch(chosen[first : first + size], size)
-            results.append(jax.device_get(self._trainer.evaluate(self._objective.loss, batch)))
-            self._has_evaluated = True
-            weights.append(self._objective.weight(batch))
-        return _means(results, weights) if results else {}
+        found = evaluate(
+            self._trainer, self._objective, rows.batches(chosen, self._layout.rows), until
+        )
+        self._has_evaluated |= bool(found)
+        return found
 
     def _harm(self) -> str | None:
         """How the weights are far worse than at the start, if they are.
