@@ -136,7 +136,7 @@ def _with_adapter(settings: Settings, adapter: adapters.Adapter) -> Settings:
         raise InputError(f"{name} is an adapter, so --freeze has nothing to hold still")
     if "learning_rate" not in settings.given:
         own["learning_rate"] = LORA_RATES[settings.objective]
-    return dataclasses.replace(settings, **own)  # type: ignore[arg-type]
+    return dataclasses.replace(settings, **own)
 
 
 def _base_of(adapter: adapters.Adapter, revision: str | None) -> Source:

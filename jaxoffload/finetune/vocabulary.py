@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxoffload._errors import InputError
 from jaxoffload.finetune.data import chat
 from jaxoffload.llm.hub.documents import as_json
-from jaxoffload.llm.hub.source import Source, read_json
+from jaxoffload.llm.hub.source import Document, Source, read_json
 from jaxoffload.llm.hub.tokenizer import Tokenizer, read_tokenizer
 
 MOST_BYTES, MOST_TOKENS = 1 << 24, 1 << 16
@@ -39,12 +39,12 @@ def extend(tokenizer: Tokenizer, template: str | None, special: Sequence[str]) -
 
 def spellings(before: Tokenizer, after: Tokenizer) -> dict[int, list[int]]:
     """For each new token, those that spelled it."""
-    added = after.document["added_tokens"] if after is not before else []
+    added = _added(after) if after is not before else []
     new = (token for token in added if before.id_of(token["content"]) is None)
     return {token["id"]: before.encode(token["content"]).tolist() for token in new}
 
 
-def _from_file(tokenizer: Tokenizer, path: Path) -> tuple[dict, dict[str, dict]]:
+def _from_file(tokenizer: Tokenizer, path: Path) -> tuple[Document, dict[str, Document]]:
     """The settings that change, and the tokens that they need."""
     try:
         if path.stat().st_size > MOST_BYTES:
@@ -60,7 +60,7 @@ def _from_file(tokenizer: Tokenizer, path: Path) -> tuple[dict, dict[str, dict]]
     return settings, {token: PLAIN | {"special": True} for token in tokens}
 
 
-def _from_model(tokenizer: Tokenizer, name: str) -> tuple[dict, dict[str, dict]]:
+def _from_model(tokenizer: Tokenizer, name: str) -> tuple[Document, dict[str, Document]]:
     """Likewise. The model keeps a first token of its own."""
     donor = read_tokenizer(Source(name), None)
     if not donor.chat_template:
@@ -71,9 +71,13 @@ def _from_model(tokenizer: Tokenizer, name: str) -> tuple[dict, dict[str, dict]]
         roles.pop("bos_token", None)
     settings = roles | {"chat_template": donor.settings["chat_template"]}
     markup = _markup(donor.changed(settings={"bos_token": roles.get("bos_token")}))
-    tokens = (x for x in donor.document["added_tokens"] if x["content"].strip())
+    tokens = (x for x in _added(donor) if x["content"].strip())
     needed = [x for x in tokens if x["content"] in markup or x["content"] in roles.values()]
     return settings, {token["content"]: token for token in needed}
+
+
+def _added(tokenizer: Tokenizer) -> list[Document]:
+    return tokenizer.document.get("added_tokens") or []
 
 
 def _markup(tokenizer: Tokenizer) -> str:
@@ -81,8 +85,8 @@ def _markup(tokenizer: Tokenizer) -> str:
     return " ".join([*rendered, *tokenizer.templates.values()])
 
 
-def _with_tokens(tokenizer: Tokenizer, wanted: dict[str, dict]) -> Tokenizer:
-    added, size = tokenizer.document.get("added_tokens", []), tokenizer.size
+def _with_tokens(tokenizer: Tokenizer, wanted: dict[str, Document]) -> Tokenizer:
+    added, size = _added(tokenizer), tokenizer.size
     known, new = {token["content"] for token in added}, []
     for text in (x for x in wanted if x not in known):
         if (index := tokenizer.id_of(text)) is None:

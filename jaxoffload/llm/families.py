@@ -75,7 +75,6 @@ class Wrapper(NamedTuple):
     namings: tuple[Naming, ...]
     only: dict[str, tuple[object, ...]] = {}  # noqa: RUF012
     is_usually_tied: bool = True  # In the published models whose config.json does not say.
-    scope: str = "language_model."  # Tells its layers from its towers', in any class that loads it.
 
 
 _ROTARY = Family(
@@ -418,8 +417,8 @@ FAMILIES = {
 }
 
 WRAPPERS = {
-    "qwen3_5": Wrapper(("qwen3_5_text",), (_NESTED,), scope=""),
-    "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",), (_NESTED,), scope=""),
+    "qwen3_5": Wrapper(("qwen3_5_text",), (_NESTED,)),
+    "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",), (_NESTED,)),
     # Its own head would leave the logits uncapped.
     "gemma3": Wrapper(("gemma3_text",), (_BESIDE, _NESTED), {"final_logit_softcapping": (None,)}),
     "gemma4": Wrapper(("gemma4_text",), (_NESTED,)),

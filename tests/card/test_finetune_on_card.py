@@ -46,7 +46,7 @@ def in_a_process(flags, output, check=True, **environment):
 
 def on_cpu(flags, more, output):
     """With the card's precision."""
-    state = [flag for flag in more if flag.startswith("--state-dtype")]
+    state = [flag for flag in more if flag.startswith(("--state-dtype", "--lora"))]
     in_a_process([*flags, *state, "--dtype=bfloat16"], output, JAX_PLATFORMS="cpu")
 
 
@@ -66,8 +66,9 @@ def assert_alike(got, want):
         ("gemma4", "sft", HEADLINE),
         ("gpt2", "dpo", ["--stream-params", "--transfer=pinned"]),
         ("gpt_oss", "sft", HEADLINE),
+        ("olmoe", "sft", [*HEADLINE, "--lora-rank=4", "--sample=1?", "--sample-tokens=2"]),
     ],
-    ids=["llama3", "qwen3_5", "gemma4", "gpt2", "gpt_oss"],
+    ids=["llama3", "qwen3_5", "gemma4", "gpt2", "gpt_oss", "lora"],
 )
 def test_a_run_that_is_stopped_resumed_and_exported_is_the_cpus(family, objective, more, tmp_path):
     flags, card = job(tmp_path, family, objective), tmp_path / "card"
@@ -76,7 +77,7 @@ def test_a_run_that_is_stopped_resumed_and_exported_is_the_cpus(family, objectiv
         stopped = run("finetune", *flags, *more, output=card)
     assert stopped.status == 128 + signal.SIGTERM, stopped.err
     assert "It fits this machine" in stopped.out and "1 x Simulated RTX" in stopped.out
-    assert "Wrote the model of step 2" in run("export", output=card).out
+    assert "of step 2" in run("export", output=card).out
     resumed = run("finetune", *flags, *more, output=card)
     assert resumed.status == 0 and "Resuming" in resumed.out and "rounding" not in resumed.out
     assert_alike(card, tmp_path / "cpu")

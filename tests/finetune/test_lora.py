@@ -33,6 +33,7 @@ RECIPE = {"steps": 4, "batch_size": 4, "seq_len": 40, "learning_rate": 0.01}
 def write_job(folder, name="llama3", dtype=None):
     model = llm.describe(TINY[name])
     params = jax.tree.map(lambda x: x / 4, llm_models.weights(model))
+    params["final_norm"] = jax.tree.map(lambda x: x + 2, params["final_norm"])
     llm.export(folder / "base", model, params, llm_models.tokenizer(), dtype=dtype)
     (folder / "data.jsonl").write_text(jsonl(chat(f"{i}?", f"No {i}.") for i in range(8)))
     (folder / "test.jsonl").write_text(jsonl([chat("9?", "No 9.")]))
@@ -74,7 +75,7 @@ def test_adapters_compute_what_their_merged_weights_do(name, tile, monkeypatch):
 
     lazy = lambda x: llm.lazy.join(x.shape, x.dtype, [lambda a, b: x.ravel()[a:b]])
     merged = lora.Merged(model, jax.tree.map(lazy, params), np.dtype("f4"))
-    assert model.base.loss(merged.params, batch) == pytest.approx(got, 1e-5)
+    assert model.base.loss(merged.params, batch) == pytest.approx(float(got), 1e-5)
     jax.clear_caches()
 
 
@@ -292,7 +293,7 @@ def test_peft_and_we_read_each_others_adapters(name, tmp_path):
     loaded = [
         peft.PeftModel.from_pretrained(kind.from_pretrained(tmp_path / "base"), tmp_path / "ours")
     ]
-    if name != "ministral3":  # `transformers` has no causal class for that one.
+    if name not in ("ministral3", "qwen3_5", "qwen3_5_moe"):  # No causal class has their towers.
         loaded.append(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours"))
     for theirs in loaded:
         got = theirs.eval()(input_ids=torch.tensor(tokens)).logits.detach()

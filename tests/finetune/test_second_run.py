@@ -319,7 +319,9 @@ def test_a_loop_of_ones_own_gets_the_loss_that_evaluate_does(files):
     assert examples.digest() == finetune.tokenize(files["data"], tokenizer).digest()
     (batch,) = finetune.batches(examples, 32, 24)
     before = contents(files["data"].parent)
-    assert loss_of(files["model"], files["data"]) == pytest.approx(model.loss(params, batch), 1e-5)
+    assert loss_of(files["model"], files["data"]) == pytest.approx(
+        float(model.loss(params, batch)), 1e-5
+    )
     assert contents(files["data"].parent) == before
     assert len(list(finetune.batches(examples, 32, 24, epochs=3))) == 3
     with pytest.raises(llm.InputError, match="index 1"):

@@ -38,8 +38,10 @@ def kept(output: Output) -> tuple[Saved, float] | None:
 
 def consider(trainer: Trainer, output: Output, layout: Layout) -> None:
     """Keeps the weights of the last record, if it has a lower loss than those that are kept."""
-    record, folder, before = output.records[-1], output.best, kept(output)
-    if record.get("val_loss") is None or (before and before[1] <= record["val_loss"]):
+    record, folder = output.records[-1], output.best
+    if record.get("val_loss") is None:
+        return
+    if (before := kept(output)) and before[1] <= record["val_loss"]:
         return
     older = directory.numbered(folder)
     extra = {"step": record["step"], "val_loss": record["val_loss"], "layout": layout._asdict()}

@@ -124,7 +124,7 @@ class Identity:
         return f"was {was} and is now {now}"
 
     def _refusal(self, reason: str, flag: str | None = None) -> InputError:
-        if flag in map(flag_of, CHANGEABLE):
+        if flag in [flag_of(name) for name in CHANGEABLE]:
             reason += ". To take that run on with this change, add --continue"
         elif self._may_change:
             reason += f". --continue changes only {', '.join(self._may_change)}"

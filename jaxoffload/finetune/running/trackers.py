@@ -154,7 +154,7 @@ def _wandb(output: Output, tracking: Tracking) -> Iterator[Log]:
 
     def log(step: int, values: Record) -> None:
         if SAMPLES in values:
-            values = {SAMPLES: wandb.Table(TEXTS, values[SAMPLES])}
+            values = {SAMPLES: wandb.Table([*TEXTS], values[SAMPLES])}
         run.log(values | {"step": step}, max(step, run.step), commit=True)
 
     yield log

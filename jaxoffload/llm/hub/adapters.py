@@ -23,6 +23,7 @@ from jaxoffload.llm.model import Model
 from jaxoffload.llm.network.backward import overlay
 
 PREFIX, SUFFIXES = "base_model.model.", (".lora_A.weight", ".lora_B.weight")
+HEAD = "lm_head.weight"
 INNER = ".base_layer"  # With two adapters on one layer's experts, the second wraps the first.
 MOST_RANK = 1 << 12
 # Any other setting must be off. The tensors tell which modules have adapters.
@@ -31,7 +32,7 @@ KNOWN |= {"base_model_name_or_path", "r", "lora_alpha", "use_rslora", "lora_drop
 KNOWN |= {"target_modules", "target_parameters", "exclude_modules", "modules_to_save"}
 KNOWN |= {"layers_to_transform", "layers_pattern", "ensure_weight_tying", "fan_in_fan_out"}
 KNOWN |= {"megatron_core", "qalora_group_size"}
-OFF = {"bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+OFF: Document = {"bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
 
 
 class Base(NamedTuple):
@@ -112,7 +113,7 @@ class Adapter:
             leaf = lazy.join(shape, np.float32, list(map(reader, places)))
             params = overlay(params, _nested(keys, leaf))
         if model.config.tied and self._document.get("ensure_weight_tying"):
-            unused.pop("lm_head.weight", None)
+            unused.pop(HEAD, None)
         for tensor in unused.values():
             raise InputError(f"{self.source.name} has {tensor.key}, which is not supported")
         if (
@@ -208,6 +209,8 @@ def tensors(model: Model, params: PyTree) -> dict[str, shards.Tensor]:
         leaf = functools.reduce(dict.__getitem__, keys, params)
         for index, place in enumerate(places):
             found[place.name] = _tensor(leaf, None if keys[0] in TABLES else index, place)
+        if model.config.tied and keys[0] == "tokens":  # `peft` wants it under both names.
+            found[PREFIX + HEAD] = found[places[0].name]
     return found
 
 
@@ -231,13 +234,13 @@ def document(model: Model, base: Base) -> Document:
     possible = [x for x in weights if x.takes_adapter]
     chosen = [x for x in possible if (x.layer, x.keys[0]) in tuning.adapted]
     uneven = {x.keys[0] for x in possible if x not in chosen}
-    wrapper, layer = WRAPPERS.get(model.document["model_type"]), FAMILIES[model.config.family].layer
+    layer = FAMILIES[model.config.family].layer
 
     def target(weight: targets.Weight) -> str:
         """`peft` takes all whose name ends so."""
         name = _short(weight.name).removesuffix(".weight")
-        if wrapper:
-            return wrapper.scope + name
+        if model.document["model_type"] in WRAPPERS:  # A tower has such names too.
+            return f"language_model.{name}"
         return name if weight.keys[0] in uneven else name.removeprefix(layer.format(weight.layer))
 
     whole = [_short(x.name).removesuffix(".weight") for x in weights if x.keys[0] in tuning.whole]
