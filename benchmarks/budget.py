@@ -180,35 +180,50 @@ def run_finetune(args: argparse.Namespace, folder: Path) -> bool:
     llm.export(folder / "model", model, model.random_params(), tokenizer)
     (folder / "data.jsonl").write_text('{"text": "The disk takes the rest."}\n' * 4)
 
-    flags = f"--model model --host-memory {args.host_memory} --state-dir state --steps {args.steps}"
-    flags += f" --batch-size 1 --seq-len 32 --learning-rate 1e-4 --state-dtype {args.state_dtype}"
+    flags = f"--model model --host-memory {args.host_memory} --steps {args.steps}"
+    flags += " --batch-size 1 --seq-len 32 --learning-rate 1e-4"
+    flags += (
+        " --lora-rank 16" if args.lora else f" --state-dir state --state-dtype {args.state_dtype}"
+    )
     command = [sys.executable, "-m", "jaxoffload"]
     plan = [*command, "plan", "--json", "--gpu", "rtx4090", *flags.split()]
     planned = json.loads(subprocess.check_output(plan, cwd=folder))["host_bytes"]
     flags += " --data data.jsonl --held-out 0 --output run"
-    tune, began, said = [*command, "finetune", *flags.split()], time.perf_counter(), ""
+    said, peaks = watched([*command, "finetune", *flags.split()], folder)
+    if not (own := re.search(r"([\d.]+) GiB of the host's", said)):
+        sys.exit("finetune did not say what it counts")
+    for what, count in ("plan --gpu rtx4090", planned), ("finetune", float(own[1]) * 2**30):
+        print(f"{what} counts {count / 2**30:.2f} GiB: {count / peaks.resident:.1%} of the peak")
+    budget, result = parse_bytes(args.host_memory, "--host-memory"), folder / "run"
+    is_within = report(peaks, budget)
+    losses = [json.loads(x)["loss"] for x in (result / "metrics.jsonl").read_text().splitlines()]
+    if args.lora:
+        is_within &= report(
+            watched([*command, "export", "--output=run", "--merge"], folder)[1], budget
+        )
+        result /= "merged"
+    before, after = (
+        llm.load(x)[1]["blocks"]["query"]["weight"][0] for x in (folder / "model", result)
+    )
+    print(f"Losses: {losses}. {np.mean(before != after):.0%} of the first matrix has changed.")
+    return is_within and bool(np.any(before != after))
+
+
+def watched(command: list[str], folder: Path) -> tuple[str, Peaks]:
+    """With what it has printed."""
+    began, said = time.perf_counter(), ""
     with (
-        subprocess.Popen(tune, cwd=folder, stdout=subprocess.PIPE, text=True) as child,
+        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as child,
         watching(folder, child.pid) as peaks,
     ):
         for line in child.stdout or ():
             print(f"{time.perf_counter() - began:5.0f} s  {line}", end="", file=sys.stderr)
             said += line
         _, status, usage = os.wait4(child.pid, 0)
-    if status or not (own := re.search(r"([\d.]+) GiB of the host's", said)):
-        sys.exit("finetune failed")
-
-    peaks.resident = peak = usage.ru_maxrss * 1024
-    lines = (folder / "run/metrics.jsonl").read_text().splitlines()
-    losses = [json.loads(line)["loss"] for line in lines]
-    before, after = (llm.load(folder / x)[1]["tokens"]["embedding"][:256] for x in ("model", "run"))
-    print(
-        f"Losses: {losses}. {np.mean(before != after):.0%} of the bytes' embeddings have changed."
-    )
-    for what, count in ("plan --gpu rtx4090", planned), ("finetune", float(own[1]) * 2**30):
-        print(f"{what} counts {count / 2**30:.2f} GiB: {count / peak:.1%} of the peak")
-    budget = parse_bytes(args.host_memory, "--host-memory")
-    return report(peaks, budget) and bool(np.any(before != after))
+    if status:
+        sys.exit(f"{command[3]} failed")
+    peaks.resident = usage.ru_maxrss * 1024
+    return said, peaks
 
 
 def report(peaks: Peaks, budget: int) -> bool:
@@ -227,6 +242,7 @@ def main() -> int:
     trainer.set_defaults(run=run_trainer, model="plain", host_memory="1.5GiB")
     finetune.set_defaults(run=run_finetune, model="qwen3-4b", host_memory="8GiB")
     trainer.add_argument("--no-compare", dest="compare", action="store_false", help="with RAM")
+    finetune.add_argument("--lora", action="store_true", help="with no state_dir, and then merges")
     finetune.add_argument("--steps", type=int, default=2)
     for command, models in (trainer, ["plain", *MODELS]), (finetune, list(MODELS)):
         command.add_argument("--model", choices=models)

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxoffload._compat import ptx
-from jaxoffload.llm.kernels import flash, rms
 from jaxoffload.llm.network import delta_net, ragged
+from jaxoffload.llm.triton_kernels import flash, rms
 from simulator.__main__ import find_toolkit
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120")

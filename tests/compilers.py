@@ -5,7 +5,7 @@ import types
 from jaxoffload.device.launch import Needs
 from jaxoffload.finetune.sizing import estimate
 from jaxoffload.fit import dry_run
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 
 
 def follow_the_estimate(monkeypatch, ratio=1.0):
@@ -16,7 +16,7 @@ def follow_the_estimate(monkeypatch, ratio=1.0):
         options, (rows, length) = blueprint.options, args[0]["tokens"].shape
         layout = Layout("bfloat16", "", options.transfer, options.stream_params, 1, rows)
         layout = layout._replace(offload_activations=options.offload_activations)
-        use = estimate.device_use(loss.__self__, rows, length, layout)
+        use = estimate.device_use(loss.model, rows, length, layout)
         compiler.compiled.append(size := int(compiler.ratio * use.on_device()))
         return dry_run.CompiledStep(size, Needs(size, 0, use.offloaded))
 

@@ -32,7 +32,7 @@ from jaxoffload.finetune.sizing import here
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.fit import gpus, machine
 from jaxoffload.fit.gpus import FRACTION_SETTING
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.fit.search import Choice, Search
 from jaxoffload.llm import lazy
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxoffload import _host
 from jaxoffload.fit import gpus
-from jaxoffload.fit.jobs import STATE_DTYPES
+from jaxoffload.fit.layouts import STATE_DTYPES
 
 LONGEST_DEFAULT = 2048  # Of a row, in tokens.
 # By objective. DPO's is TRL's default too. Adapters want ten times as much (Schulman et al., 2025).

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxoffload._host import format_bytes
 from jaxoffload.engine import pool
-from jaxoffload.fit.jobs import Changes, Job, Layout
+from jaxoffload.fit.layouts import Changes, Job, Layout
 from jaxoffload.fit.search import Choice, Search
 
 # What can be changed, from what a user gives up last to what costs nothing.

@@ -14,7 +14,7 @@ from jaxoffload._types import LossFn, Optimizer, PyTree
 from jaxoffload.engine import pool
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.fit import advice, gpus, report
-from jaxoffload.fit.jobs import Changes, Estimate, Layout, smaller_states
+from jaxoffload.fit.layouts import Changes, Estimate, Layout, smaller_states
 from jaxoffload.fit.machine import Machine
 from jaxoffload.fit.report import Plan
 from jaxoffload.fit.search import Search

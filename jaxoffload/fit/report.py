@@ -13,7 +13,7 @@ from jaxoffload.engine import memory, pool
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.fit.dry_run import CompiledStep
 from jaxoffload.fit.gpus import DEFAULT_FRACTION, FRACTION_SETTING, Gpu
-from jaxoffload.fit.jobs import Job, Layout
+from jaxoffload.fit.layouts import Job, Layout
 from jaxoffload.fit.search import Search
 from jaxoffload.state.stores import total_bytes
 

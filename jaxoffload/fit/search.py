@@ -15,7 +15,7 @@ from jaxoffload.engine import memory, pool
 from jaxoffload.engine.blueprint import Blueprint
 from jaxoffload.fit import dry_run
 from jaxoffload.fit.gpus import FRACTION_SETTING, Gpu
-from jaxoffload.fit.jobs import Job, Layout
+from jaxoffload.fit.layouts import Job, Layout
 from jaxoffload.fit.machine import Machine
 from jaxoffload.spec.options import Allowance
 from jaxoffload.spec.sharding import DATA_AXIS
@@ -208,7 +208,8 @@ class Search:
             # The pinned route would save the rings' few bytes, but hides no update and cannot
             # send more to the disk if a step needs it.
             fitting = [x for x in fitting if x.ring_bytes or not x.traffic] or fitting
-            best, *others = sorted(fitting, key=lambda x: (x.traffic, x.host.footprint.written))
+            least, *others = sorted(fitting, key=lambda x: (x.traffic, x.host.footprint.written))
+            best = next(x for x in fitting if x is least or _is_as_good(x, least))
             if best.is_compiled or not self._compiles:
                 return best
             for other in others:
@@ -220,6 +221,13 @@ class Search:
 
 def spare_bytes(size: int) -> int:
     return min(int(SPARE_SHARE * size), MOST_SPARE_BYTES)
+
+
+def _is_as_good(choice: Choice, least: Choice) -> bool:
+    """A layout that is preferred does not lose for the RAM that its buffers take from the state."""
+    is_as_exact = choice.layout[:2] == least.layout[:2]
+    is_close = choice.traffic <= least.traffic + 2 * choice.ring_bytes
+    return bool(least.traffic and choice.machine.gpu_memory) and is_as_exact and is_close
 
 
 def _distance(miss: Choice) -> tuple[bool, int, int]:

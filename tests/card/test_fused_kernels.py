@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import llm_models
 import simulator
-from jaxoffload.llm.kernels import flash, rms
 from jaxoffload.llm.network import attention, delta_net, ragged
+from jaxoffload.llm.triton_kernels import flash, rms
 from support import assert_same_bits, run_code
 
 pytestmark = pytest.mark.simulated

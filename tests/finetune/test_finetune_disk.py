@@ -20,12 +20,12 @@ from jaxoffload.engine import budget, memory, pool
 from jaxoffload.finetune import settings
 from jaxoffload.finetune.running.output import Output
 from jaxoffload.finetune.settings import Settings
-from jaxoffload.finetune.sizing import drives, estimate
+from jaxoffload.finetune.sizing import drives, estimate, here
 from jaxoffload.finetune.sizing.here import decide, describe
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.fit import gpus, machine
 from jaxoffload.fit.advice import advise
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.fit.search import Search
 from jaxoffload.llm.hub.source import Source
 from jaxoffload.state.disk import DiskStore
@@ -114,7 +114,18 @@ def test_a_model_that_misses_by_3_gib_writes_3_gib():
     needed = on_rtx_4090().choose(job_of(LLAMA3_8B)).host.total
     choice = on_rtx_4090(needed / GIB - 3).choose(job_of(LLAMA3_8B))
     assert choice.layout == PACKED
-    assert choice.host.footprint[2:] == pytest.approx([3 * GIB] * 3, rel=1e-6)
+    assert choice.host.footprint[2:5] == pytest.approx([3 * GIB] * 3, rel=1e-6)
+
+
+def test_a_job_on_the_disk_is_told_what_a_larger_batch_would_gain():
+    def said(document, rows):
+        job = job_of(document, rows)
+        return here.describe_larger_batch(job, on_rtx_4090().choose(job), None)
+
+    (line,) = said(LLAMA3_70B, 2)
+    speed, wear = map(float, re.findall(r"(\d\.\d+) times", line))
+    assert "--batch-size 4" in line and 1.7 < speed < 2 and 0.5 <= wear < 0.55
+    assert said(LLAMA3_8B, 8) == []
 
 
 def test_each_batch_of_an_update_sweeps_the_disk():
@@ -156,9 +167,9 @@ def test_offloading_is_a_flag_and_a_key(tmp_path):
     assert parse("--no-offload-activations").offload_activations is False
 
 
-@pytest.mark.parametrize("given_gib, expected_gib", [(None, 58), (40, 40), (100, 58)])
+@pytest.mark.parametrize("given_gib, expected_gib", [(None, 48), (40, 40), (100, 48)])
 def test_the_budget_is_never_more_than_is_free(given_gib, expected_gib, compiled, monkeypatch):
-    monkeypatch.setattr(machine, "host_bytes", lambda: 60 * GIB)
+    monkeypatch.setattr(machine, "host_bytes", lambda: 50 * GIB)
     monkeypatch.setattr(machine, "look", lambda size, _: on_rtx_4090(size / GIB).machine)
     monkeypatch.setattr(machine, "before_jax_starts", lambda function, *args: function(*args))
     choice = decide(job_of(LLAMA3_8B, host_memory=given_gib and given_gib * GIB), 0, None)

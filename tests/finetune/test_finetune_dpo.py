@@ -98,7 +98,7 @@ def test_a_stopped_and_resumed_run_is_plain_dpo(flags, tmp_path, monkeypatch):
 )
 def test_harm_is_judged_by_the_chosen_answers(flags, loss, chosen_loss, is_harmed, is_bad):
     model = llm.describe(flags["model"])
-    objective, health = dpo.Preference(model, 0.1), Health()
+    objective, health = dpo.Preference(model, balance_loss=0, beta=0.1), Health()
     for step, losses in enumerate([(np.log(2), 1.0), (loss, chosen_loss)], 1):
         record = {"step": step, "grad_norm": 1} | dict(zip(objective.watched, losses, strict=True))
         health = health.after(record, objective.watched, model.config.vocabulary)

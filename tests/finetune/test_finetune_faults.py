@@ -286,11 +286,11 @@ def test_a_signal_saves_though_it_also_ends_the_reader_of_the_output(flags, tmp_
     ],
 )
 def test_a_limit_on_pinned_memory_is_told_from_a_full_card(
-    message, advice, base, tmp_path, monkeypatch
+    message, advice, flags, tmp_path, monkeypatch
 ):
     def fail(*_):
         raise jax.errors.JaxRuntimeError(message)
 
     monkeypatch.setattr(training, "start", fail)
-    result = run("finetune", **base, transfer="pinned", attention="blockwise", output=tmp_path)
+    result = run("finetune", **flags, transfer="pinned", attention="blockwise", output=tmp_path)
     assert result.status == 1 and advice in result.err

@@ -23,8 +23,8 @@ from command import contents, metrics, run, terminated_after, weights
 from fixtures import finetune_caches, finetune_runs
 from jaxoffload import llm
 from jaxoffload.engine import memory
-from jaxoffload.finetune import commands, preparing
-from jaxoffload.finetune.running import display, training
+from jaxoffload.finetune import preparing
+from jaxoffload.finetune.running import display, hints, training
 from jaxoffload.finetune.running.output import Output
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import drives, estimate
@@ -155,7 +155,7 @@ def test_a_short_run_is_warned_of_before_it_starts(base, tmp_path, monkeypatch):
 
 def test_the_advice_for_a_short_run_does_not_raise_a_large_models_rate(base, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "start", lambda *_: signal.raise_signal(signal.SIGINT))
-    monkeypatch.setattr(commands, "SMALL_MODEL", 1000)
+    monkeypatch.setattr(hints, "SMALL_MODEL", 1000)
     said = run("finetune", **base, output=tmp_path).out
     assert "too few updates" in said and "--learning-rate" not in said
 

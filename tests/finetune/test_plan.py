@@ -27,7 +27,7 @@ from jaxoffload.finetune.sizing.here import decide
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.finetune.sizing.pace import DiskTime
 from jaxoffload.fit import advice, compiler, dry_run, gpus, machine
-from jaxoffload.fit.jobs import STATE_DTYPES, Layout
+from jaxoffload.fit.layouts import STATE_DTYPES, Layout
 from jaxoffload.fit.search import Search
 from jaxoffload.spec.options import Options
 from support import run_code

@@ -6,8 +6,8 @@ import pytest
 
 from jaxoffload import llm
 from jaxoffload._compat import xla_gpu
-from jaxoffload.llm.kernels import launching
 from jaxoffload.llm.network import attention, trials
+from jaxoffload.llm.triton_kernels import launching
 from llm_models import LLAMA, packed, weights
 from support import assert_close
 
@@ -123,7 +123,8 @@ def test_rows_of_one_example_need_no_mask_at_any_length(
     library(noting)
     monkeypatch.setattr(trials.Contest, "choose", lambda self, wanted, *_: wanted or self.plain)
     monkeypatch.setattr(attention, "CUDNN_MAX_LENGTH", longest_masked)
-    llm.model._loss.clear_cache()  # An earlier case's trace has another limit.
+    for jitted in (llm.model._loss, llm.model._routed):
+        jitted.clear_cache()  # An earlier case's trace has another limit.
     batch = packed(lengths)
     batch["weights"][1, 7:] = 0
     batch["weights"][1, 6], batch["targets"][1, 6] = 1, 1

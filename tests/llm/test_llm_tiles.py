@@ -16,7 +16,7 @@ import jaxoffload
 from jaxoffload import llm
 from jaxoffload._compat import jaxprs, xla_gpu
 from jaxoffload.finetune.sizing import estimate
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.llm.network import cross_entropy, tiles, trials
 from llm_models import LLAMA, LLAMA3_8B, TINY, packed, weights
 

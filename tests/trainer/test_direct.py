@@ -34,7 +34,7 @@ def mesh_of(data, model=1):
 
 
 def with_rings(monkeypatch, size):
-    monkeypatch.setattr(direct.Rings, "of", lambda *_: direct.Rings(size, size))
+    monkeypatch.setattr(direct.DirectRoute, "rings", lambda *_: direct.Rings(size, size))
 
 
 @pytest.mark.parametrize(

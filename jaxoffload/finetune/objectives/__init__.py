@@ -1,8 +1,8 @@
 """What a fine-tune can teach. The loop and the search know only `Objective`."""
 
 from jaxoffload._errors import InputError
+from jaxoffload.finetune.objectives.contract import Objective
 from jaxoffload.finetune.objectives.dpo import Preference
-from jaxoffload.finetune.objectives.objective import Objective
 from jaxoffload.finetune.objectives.supervised import Supervised
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.llm.model import Model

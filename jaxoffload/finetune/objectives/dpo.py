@@ -19,7 +19,7 @@ from jaxoffload.finetune import console
 from jaxoffload.finetune.data.dataset import Dataset
 from jaxoffload.finetune.data.packing import Batch, Rows, Split, pack
 from jaxoffload.finetune.objectives import balance
-from jaxoffload.finetune.objectives.objective import Objective
+from jaxoffload.finetune.objectives.contract import Objective
 from jaxoffload.finetune.objectives.pairs import PairEncoder
 from jaxoffload.llm.model import BATCH_KEYS, Model
 from jaxoffload.llm.network.routing import Routing

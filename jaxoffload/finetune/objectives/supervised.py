@@ -10,7 +10,7 @@ from jaxoffload.finetune.data.packing import Batch, Rows
 from jaxoffload.finetune.data.tokenizing import Encoder
 from jaxoffload.finetune.harm import is_far_worse
 from jaxoffload.finetune.objectives import balance
-from jaxoffload.finetune.objectives.objective import Objective
+from jaxoffload.finetune.objectives.contract import Objective
 from jaxoffload.llm.model import Model
 from jaxoffload.llm.network import cross_entropy
 

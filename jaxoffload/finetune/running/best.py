@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxoffload.checkpoint import directory, extras, manifest
 from jaxoffload.checkpoint.reader import CheckpointError
 from jaxoffload.finetune.running.output import Output, Record, Saved
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.trainer import Trainer
 
 

@@ -3,7 +3,7 @@
 from jaxoffload.checkpoint import directory, manifest
 from jaxoffload.checkpoint.reader import CheckpointError
 from jaxoffload.finetune.running.output import UNGRADED, Output, Record
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.state import boxes
 from jaxoffload.trainer import Trainer
 

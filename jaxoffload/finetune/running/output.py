@@ -18,7 +18,7 @@ from jaxoffload.checkpoint import directory, extras, files, manifest
 from jaxoffload.checkpoint.reader import CheckpointError
 from jaxoffload.finetune import released
 from jaxoffload.finetune.sizing.drives import nearest_existing
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.llm.hub import exporting
 from jaxoffload.llm.hub.source import read_json
 

@@ -18,7 +18,7 @@ from jaxoffload.finetune.data.dataset import printable
 from jaxoffload.finetune.preparing import Prepared
 from jaxoffload.finetune.running.output import Output, Record, replace_text
 from jaxoffload.finetune.sizing.job import Job
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.llm.hub.source import TOKENIZER
 from jaxoffload.llm.hub.tokenizer import Tokenizer
 

@@ -23,7 +23,7 @@ from jaxoffload.finetune.running import best, display, keeping, sampling, tracke
 from jaxoffload.finetune.running.output import METRICS, Output, Record, finite
 from jaxoffload.finetune.sizing import drives
 from jaxoffload.finetune.sizing.job import Job
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.fit.search import Choice
 from jaxoffload.spec.sharding import DATA_AXIS
 from jaxoffload.trainer import Trainer

@@ -17,7 +17,7 @@ from jaxoffload.engine.memory import RATED_TERABYTES
 from jaxoffload.finetune.sizing import estimate
 from jaxoffload.finetune.sizing.job import Job, export_dtype
 from jaxoffload.finetune.sizing.pace import DiskTime
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.fit.search import Choice
 from jaxoffload.llm.hub.source import INDEX, Source, read_json
 from jaxoffload.state.block_file import BlockFile, aligned_bytes

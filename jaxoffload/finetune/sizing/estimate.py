@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxoffload._types import PyTree
-from jaxoffload.fit.jobs import Estimate, Layout
+from jaxoffload.fit.layouts import Estimate, Layout
 from jaxoffload.llm.config import Config
 from jaxoffload.llm.model import Model
 from jaxoffload.llm.network import attention, blockwise, cross_entropy, tiles

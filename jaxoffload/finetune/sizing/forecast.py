@@ -11,7 +11,7 @@ from jaxoffload.finetune.sizing import drives, here
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.finetune.sizing.pace import Pace
 from jaxoffload.fit import advice, gpus
-from jaxoffload.fit.jobs import Estimate
+from jaxoffload.fit.layouts import Estimate
 from jaxoffload.fit.machine import Machine
 from jaxoffload.fit.report import Plan, summarize
 from jaxoffload.fit.search import Choice, Search

@@ -15,7 +15,7 @@ from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.finetune.sizing.pace import Pace
 from jaxoffload.fit import advice, machine
 from jaxoffload.fit.gpus import FRACTION_SETTING
-from jaxoffload.fit.jobs import STATE_DTYPES, Layout
+from jaxoffload.fit.layouts import STATE_DTYPES, Layout
 from jaxoffload.fit.search import SPARE_SHARE, Choice, Search, spare_bytes
 from jaxoffload.llm.network import trials
 from jaxoffload.llm.network.layer import Implementations

@@ -19,7 +19,7 @@ from jaxoffload.finetune.sizing import estimate
 from jaxoffload.finetune.sizing.pace import DiskTime, Pace, Work, of_update
 from jaxoffload.finetune.sizing.roles import Roles
 from jaxoffload.fit import gpus
-from jaxoffload.fit.jobs import STATE_DTYPES, Changes, Estimate, Layout, smaller_states
+from jaxoffload.fit.layouts import STATE_DTYPES, Changes, Estimate, Layout, smaller_states
 from jaxoffload.fit.machine import Machine
 from jaxoffload.llm.model import Model
 from jaxoffload.spec.options import Options
@@ -28,7 +28,7 @@ LENGTH_STEP = 128  # Suggested rows are a multiple of so many tokens.
 
 
 class Job(NamedTuple):
-    """See `fit.jobs.Job` for the methods that the search calls."""
+    """See `fit.layouts.Job` for the methods that the search calls."""
 
     model: Model
     settings: Settings

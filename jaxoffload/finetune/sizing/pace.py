@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxoffload.finetune.sizing import estimate
 from jaxoffload.fit.gpus import Gpu
-from jaxoffload.fit.jobs import Layout
+from jaxoffload.fit.layouts import Layout
 from jaxoffload.llm.model import Model
 from jaxoffload.llm.network import tiles
 

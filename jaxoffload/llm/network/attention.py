@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxoffload._compat import xla_gpu
-from jaxoffload.llm.kernels import flash
 from jaxoffload.llm.network import blockwise
+from jaxoffload.llm.triton_kernels import flash
 
 # cuDNN reads a mask of [rows, 1, length, length]. Up to here that is no larger than two of an 8B
 # model's activations.

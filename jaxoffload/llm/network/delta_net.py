@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoffload.llm.kernels import launching, recurrence
+from jaxoffload.llm.triton_kernels import launching, recurrence
 
 CHUNK = 64  # A power of two.
 SPAN_TOKENS = 8192  # Of all rows together. The temporaries of a span grow with it.

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxoffload.llm.kernels import rms
+from jaxoffload.llm.triton_kernels import rms
 
 
 def normalized(x: jax.Array, epsilon: float) -> jax.Array:

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxoffload._types import PyTree
-from jaxoffload.llm.kernels import grouped
 from jaxoffload.llm.network import backward
+from jaxoffload.llm.triton_kernels import grouped
 
 BLOCK_ROWS = (8, 512)  # The bounds of the plain form's block. Within them, half an average group.
 
 
 class Form(NamedTuple):
-    """See the functions of these names in `kernels.grouped`."""
+    """See the functions of these names in `triton_kernels.grouped`."""
 
     product: Callable[[jax.Array, jax.Array, jax.Array, bool], jax.Array]
     outer: Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None], jax.Array]

@@ -17,9 +17,9 @@ import numpy as np
 
 from jaxoffload._errors import InputError
 from jaxoffload.llm.config import Config
-from jaxoffload.llm.kernels import flash, launching, recurrence, rms
 from jaxoffload.llm.network import attention, delta_net, norms, ragged
 from jaxoffload.llm.network.layer import Implementations
+from jaxoffload.llm.triton_kernels import flash, launching, recurrence, rms
 
 TRIAL_LENGTH = 383  # Odd, and several blocks of any implementation.
 MOST_TIMED_LENGTH = 8192  # A longer row would only take more memory to tell the same.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoffload.llm.kernels import launching
-from jaxoffload.llm.kernels.launching import Variant
+from jaxoffload.llm.triton_kernels import launching
+from jaxoffload.llm.triton_kernels.launching import Variant
 
 MOST_FEATURES = 16384  # A block holds a whole vector in its registers.
 ELEMENTS = 4096  # That a block takes in a step, if the vectors are shorter.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoffload.llm.kernels import launching
-from jaxoffload.llm.kernels.launching import Variant
+from jaxoffload.llm.triton_kernels import launching
+from jaxoffload.llm.triton_kernels.launching import Variant
 
 Arrays: TypeAlias = tuple[jax.Array, ...]
 

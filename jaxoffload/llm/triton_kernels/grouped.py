@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxoffload.llm.kernels import launching
-from jaxoffload.llm.kernels.launching import Variant
+from jaxoffload.llm.triton_kernels import launching
+from jaxoffload.llm.triton_kernels.launching import Variant
 
 
 class Tile(NamedTuple):
