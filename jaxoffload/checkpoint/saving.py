@@ -42,7 +42,7 @@ class Checkpointer:
 
     def __init__(self, pipeline: Pipeline, has_given_state: bool) -> None:
         self._pipeline, self._lineage = pipeline, directory.Lineage()
-        self._uncached = pipeline.options.state_dir is not None
+        self._uncached = bool(pipeline.options.state_dir or pipeline.options.host_memory)
         self._has_given_state = has_given_state  # By `opt_state=`, or by a restore.
 
     def save(self, root: str | os.PathLike[str], keep: int, extra: PyTree) -> str:

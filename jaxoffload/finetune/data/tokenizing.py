@@ -268,8 +268,8 @@ class Encoder:
     def _chat(self) -> ChatTemplate:
         if not self._template:
             raise InputError(
-                f"{self._name} has no chat template, which messages need. Use a chat model, --template, or "
-                'data with "prompt" and "completion" as strings'
+                f"{self._name} has no chat template, which messages need. Use a chat model, "
+                '--template, or data with "prompt" and "completion" as strings'
             )
         return ChatTemplate(self.tokenizer, self._special, self._date)
 
