@@ -8,6 +8,7 @@ Each part is also timed or counted alone.
 import argparse
 import contextlib
 import functools
+import math
 import statistics
 import tempfile
 import time
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 
 import jaxoffload
@@ -57,6 +59,12 @@ def room(on_disk: tuple[Tier, ...], blueprint: Blueprint, _: int) -> dict[Tier, 
     }
 
 
+def large_leaves(params: Any) -> Any:
+    """The card does copy a small gradient, which is garbage without its arithmetic."""
+    size = lambda leaf: math.prod(leaf.shape[1:] if len(leaf.shape) > 2 else leaf.shape)
+    return jax.tree.map(lambda leaf: size(leaf) >= 1 << 20, params)
+
+
 def bytes_read() -> int:
     return int(Path("/proc/self/io").read_text().split()[1])
 
@@ -95,7 +103,7 @@ def main() -> None:
             trials.assume(model.config, np.dtype("bfloat16"), "fused")
         )
         with routed_at_random(), contextlib.ExitStack() as stack:
-            options = dict(OPTIONS)
+            options = OPTIONS | {"trainable": large_leaves}
             if on_disk:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(dir="."))
                 options |= {"state_dir": folder, "host_memory": "64GiB"}
