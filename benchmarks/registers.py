@@ -25,7 +25,8 @@ ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120")
 def launched(fn: Callable[..., jax.Array], *operands: jax.ShapeDtypeStruct) -> list[ptx.Kernel]:
     """In its forward and its backward."""
     with mock.patch.object(ptx, "launch", wraps=ptx.launch) as launch:
-        jax.eval_shape(jax.grad(lambda *x: fn(*x).astype(jnp.float32).sum()), *operands)
+        total = lambda *x: fn(*x).astype(jnp.float32).sum()
+        jax.eval_shape(jax.grad(total, (0, 1)), *operands)
     return list(dict.fromkeys(call.args[0] for call in launch.call_args_list))
 
 

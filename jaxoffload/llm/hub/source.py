@@ -26,6 +26,7 @@ ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 POINTER, MOST_POINTER_BYTES = re.compile(rb"version \S+\s+oid sha256:"), 1024
 
 log = logging.getLogger("jaxoffload")
+hub_log = logging.getLogger("huggingface_hub._snapshot_download")
 
 
 class _NoProgressBar(tqdm):
@@ -112,6 +113,8 @@ class Source:
 
     def _download(self, patterns: tuple[str, ...]) -> None:
         is_large = patterns[0].endswith(".safetensors")
+        # Many files that we ask for need not exist.
+        hub_log.addFilter(quiet := lambda record: "No files matched" not in record.getMessage())
         try:
             folder = huggingface_hub.snapshot_download(
                 self.name,
@@ -125,6 +128,8 @@ class Source:
             ) from None
         except Exception as error:  # Its HTTP clients raise many kinds.
             raise InputError(self._explain(error)) from None
+        finally:
+            hub_log.removeFilter(quiet)
         # A snapshot is named after its commit. All later files come from the same one.
         self.folder, self._revision = Path(folder), Path(folder).name
         self._is_resolved = True
