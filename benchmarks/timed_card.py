@@ -103,7 +103,7 @@ def main() -> None:
             trials.assume(model.config, np.dtype("bfloat16"), "fused")
         )
         with routed_at_random(), contextlib.ExitStack() as stack:
-            options = OPTIONS | {"trainable": large_leaves}
+            options: dict[str, Any] = OPTIONS | {"trainable": large_leaves}
             if on_disk:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(dir="."))
                 options |= {"state_dir": folder, "host_memory": "64GiB"}

@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +31,6 @@ from jaxoffload.finetune.running.output import (
     RUN,
     SETTINGS,
     Output,
-    Saved,
     require_writable,
 )
 from jaxoffload.finetune.settings import Settings
@@ -45,10 +43,11 @@ from jaxoffload.fit.search import Choice
 from jaxoffload.llm.config import Tuning
 from jaxoffload.llm.guards import require_packages
 from jaxoffload.llm.hub import exporting
-from jaxoffload.llm.hub.source import ADAPTER, Source
+from jaxoffload.llm.hub.source import ADAPTER, CONFIG, Source
 
 EXPECTED = (InputError, CheckpointError, ImportError, MemoryError, OSError)  # They say what to do.
 MERGED = "merged"  # A folder in --output.
+CHECKPOINT_PATTERN = f"{CHECKPOINTS}/checkpoint-*"
 # What `evaluate` takes of the settings.
 EVALUATED = ["model", "data", "encoding", "chat_template", "subset", "split", "columns", "seq_len"]
 EVALUATED += ["batch_size", "special_tokens", "template", "dtype", "stream_params", "transfer"]
@@ -57,6 +56,8 @@ EVALUATED += ["attention", "host_memory", "state_dir"]
 
 def plan(settings: Settings) -> int:
     start = Start(settings)
+    if settings.special_tokens or settings.template:
+        start.tokenizer()  # New tokens change what trains.
     model, settings, steps = start.describe(), start.settings, settings.steps
     job = Job(model, settings, settings.rows, preparing.longest_row(model, settings))
     if settings.data:  # Short or few examples make a smaller job.
@@ -163,44 +164,37 @@ def export(
     """Needs neither the data nor, but for a merge or a lost description, the first model."""
     if dtype and not merge:
         raise InputError("--dtype needs --merge")
+    to = to or (output / MERGED if merge else None)
     if to and to.resolve() == output.resolve():
         if merge:
             raise InputError(
                 "a merged model cannot share its adapter's folder; choose another --to"
             )
         to = None
-    if (
-        merge
-        and (output / ADAPTER).exists()
-        and not (output / CHECKPOINTS).exists()
-        and step is None
-    ):
-        publishing.merge(output, output, to or output / MERGED, dtype, model)
+    if to and (to / RUN).exists():
+        raise InputError(f"--to {to} holds another run, whose model it would replace")
+    if to and merge and (output / ADAPTER).exists() and not any(output.glob(CHECKPOINT_PATTERN)):
+        if step is not None:
+            raise InputError(f"{output} has no checkpoint of step {step}, only its adapter")
+        publishing.merge(output, output, to, dtype, model)
         return 0
 
     run = Output(output)
     run.require_whole_checkpoint()
     if not run.saved() and not best.kept(run):
         raise InputError(f"{output} holds no checkpoint of a finetune")
-    if merge and not run.run.get("recipe", {}).get("--lora-rank"):
+    is_adapter = run.run.get("recipe", {}).get("--lora-rank")
+    if merge and not is_adapter:
         raise InputError(f"--merge needs an adapter, and the run in {output} has none")
-    to = to or (output / MERGED if merge else None)
-    if to and (to / RUN).exists():
-        raise InputError(f"--to {to} holds another run, whose model it would replace")
+    if to and is_adapter and not merge and (to / CONFIG).exists():
+        raise InputError(f"--to {to} holds a whole model, which the adapter would replace")
     run.repair()
     exporting.require_exportable(to or output)
-
-    def merge_checkpoint(saved: Saved, _: bool) -> None:
-        assert to
-        with tempfile.TemporaryDirectory(dir=run.checkpoints) as folder:
-            publishing.write(run, saved, Path(folder))
-            publishing.merge(Path(folder), output, to, dtype, model)
-
     with run.held():
         if not exporting.is_intact(run.description):
             publishing.describe_again(run, model)
-        if merge:
-            publishing.with_checkpoint(run, step, merge_checkpoint)
+        if to and merge:
+            publishing.merge_checkpoint(run, step, to, dtype, model)
         else:
             publishing.export(run, step, to)
     return 0
@@ -247,7 +241,8 @@ def _train(prepared: Prepared, start: Start, output: Output) -> int | None:
     output.write_run(trained=True, exported=False, last_step=loop.step)
     if loop.step < split.steps:
         say(f"Stopped at step {loop.step:,}, as --patience validations have brought no gain.")
-    say(display.describe_result(output.records, job.settings.keep_best))
+    kept = best.kept(output) if job.settings.keep_best else None
+    say(display.describe_result(output.records, kept))
     return None
 
 

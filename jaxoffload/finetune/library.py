@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -102,7 +103,8 @@ def _relay(command: list[str]) -> tuple[int, bool]:
     """Prints what it does, where a notebook shows it. Returns its status, and any interrupt."""
     paths = os.pathsep.join(os.path.abspath(x) for x in sys.path)  # noqa: PTH100
     environment = os.environ | {"PYTHONPATH": paths, "PYTHONIOENCODING": "utf-8"}
-    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    pipes["stderr"] = subprocess.STDOUT
     was_interrupted = False
     with subprocess.Popen(
         command, env=environment, encoding="utf-8", errors="replace", **pipes
@@ -121,6 +123,7 @@ def _relay(command: list[str]) -> tuple[int, bool]:
 
 def _serve(letter: str) -> None:
     """In the child: runs the settings in that file, and leaves any exception in their place."""
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         status = commands.finetune(pickle.loads(Path(letter).read_bytes()))
     except (Exception, KeyboardInterrupt) as error:
@@ -129,6 +132,12 @@ def _serve(letter: str) -> None:
         Path(letter).write_bytes(pickle.dumps(error))
         status = 1
     sys.exit(status)
+
+
+def _stop_with_parent() -> None:
+    """Else a run would keep the GPU and its folder after a notebook's kernel has gone."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def tokenize(

@@ -63,7 +63,10 @@ class Prepared(NamedTuple):
 
 def prepare(start: Start, origin: Origin = Origin()) -> Prepared:  # noqa: B008
     """Reads and packs the data."""
-    settings, tokenizer, model = start.settings, start.tokenizer(), start.describe()
+    settings = start.settings
+    if len(settings.data_weights) not in (0, count := len(settings.data)):
+        raise InputError(f"--data-weights needs one number for each of the {count} of --data")
+    tokenizer, model = start.tokenizer(), start.describe()
     objective = objectives.of(model, settings)
     encoder = _encoder(objective.encoder, model, tokenizer, settings, origin)
     prompts = _prompts(model, tokenizer, settings, origin)

@@ -26,6 +26,8 @@ RECIPE += ["clip_norm", "balance_loss", "lora_rank", "lora_alpha", "lora_targets
 RECIPE += ["special_tokens", "data_weights"]
 # Those that --continue may change.
 CHANGEABLE = ["steps", "epochs", "learning_rate", "schedule", "warmup", "weight_decay", "clip_norm"]
+# Those that it inherits beside the recipe, since they decide which models a run keeps.
+KEEPING = ["eval_every", "save_minutes", "save_steps", "keep_checkpoints", "keep_best", "patience"]
 HELP = functools.partial(argparse.HelpFormatter, max_help_position=32)  # One line for each flag.
 
 
@@ -151,9 +153,6 @@ def _require_consistent(values: dict[str, Any]) -> None:
             raise ValueError(f"{flag_of(name)} needs --lora-rank")
     if "freeze" in values and "lora_rank" in values:
         raise ValueError("--freeze is for a full fine-tune. --lora-targets chooses the adapters")
-    weights, sources = len(values.get("data_weights", ())), len(values.get("data", ()))
-    if weights and sources and weights != sources:
-        raise ValueError(f"--data-weights needs one number for each of the {sources} of --data")
 
 
 def evaluation_flags(parser: argparse.ArgumentParser) -> None:

@@ -25,13 +25,13 @@ inline constexpr int kThreadIndex = 0, kBlockSize = 3, kBlockIndex = 6, kGridSiz
                      kCarry = 13;
 
 // The suffixes that change what an instruction does here.
-#define SIMULATOR_MODIFIERS(X)                                                                   \
-  X(lo)                                                                                          \
-  X(hi)                                                                                          \
-  X(wide) X(cc) X(rz) X(rm) X(rp) X(rni) X(rzi) X(rmi) X(rpi) X(sat) X(relu) X(NaN) X(param)     \
-      X(shared) X(local) X(global) X(to) X(and) X(or) X(xor) X(add) X(min) X(max) X(cas) X(exch) \
-          X(up) X(down) X(bfly) X(l) X(clamp) X(trans) X(warp) X(m16n8k16) X(m16n8k8) X(tf32)    \
-              X(all) X(any) X(ballot)
+// clang-format off
+#define SIMULATOR_MODIFIERS(X) \
+  X(lo) X(hi) X(wide) X(cc) X(rz) X(rm) X(rp) X(rni) X(rzi) X(rmi) X(rpi) X(sat) X(relu) X(NaN) \
+  X(param) X(shared) X(local) X(global) X(to) X(and) X(or) X(xor) X(add) X(min) X(max) X(cas) \
+  X(exch) X(up) X(down) X(bfly) X(l) X(clamp) X(trans) X(warp) X(m16n8k16) X(m16n8k8) X(tf32) \
+  X(all) X(any) X(ballot)
+// clang-format on
 
 enum Modifier {
 #define SIMULATOR_ENUMERATE(name) k_##name,

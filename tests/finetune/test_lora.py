@@ -210,7 +210,25 @@ def test_a_merge_says_what_rounding_costs_and_needs_no_checkpoint(trained, tmp_p
 
     other = write_job(tmp_path)["model"]
     assert "is not the model that" in run("export", "--merge", output=adapter, model=other).err
-    assert "would replace" in run("export", "--merge", output=adapter, to=trained["model"]).err
+    for target in (trained["model"], trained["output"]):
+        assert "would replace" in run("export", "--merge", output=adapter, to=target).err
+    assert "would replace" in run("export", output=trained["output"], to=trained["model"]).err
+
+
+@pytest.mark.slow
+def test_an_adapter_that_has_diverged_is_merged_only_by_its_step(trained, tmp_path):
+    flags = trained | {"output": shutil.copytree(trained["output"], tmp_path / "out")}
+    assert run("finetune", "--continue", **flags | {"steps": 7, "learning_rate": 1e5}).status == 1
+    assert "--step, of [4, 7]" in run("export", "--merge", output=tmp_path / "out").err
+    assert "of step 4" in run("export", "--merge", output=tmp_path / "out", step=4).out
+
+
+@pytest.mark.compiler
+def test_a_plan_counts_the_rows_of_new_tokens(tmp_path):
+    flags = {"model": write_job(tmp_path)["model"], "lora_rank": 2, "seq_len": 16}
+    plans = (run("plan", "--json", **flags, special_tokens=x).out for x in (None, "<new>"))
+    without, with_token = (json.loads(x)["parameters"] for x in plans)
+    assert with_token - without == 2 * 270 * 16
 
 
 @pytest.mark.slow

@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
+import filelock
 import numpy as np
 import pytest
 from hypothesis import given
@@ -125,8 +128,38 @@ def test_patience_ends_a_run_and_continuing_gives_it_as_much_again(overfitting, 
     (tmp_path / "model.safetensors").unlink()
     train(flags)
     assert len(metrics(tmp_path)) == len(losses)
-    train(flags, "--continue")
+    train(flags, "--continue", patience=None, eval_every=None)
     assert len(metrics(tmp_path)) == len(losses) + 3
+    late = train(flags, "--continue", "--keep-best").out
+    assert f"at step {len(losses) - 3}. With --keep-best from its start" in late
+
+
+@pytest.mark.slow
+def test_best_weights_belong_to_their_run_and_continuing_keeps_as_many_checkpoints(
+    files, tmp_path, monkeypatch
+):
+    flags = files | {"output": tmp_path, "steps": 4, "eval_every": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxoffload.finetune.running.keeping.save", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run("finetune", "--keep-best", **flags)
+    assert "holds another run" in run("finetune", "--keep-best", **flags, seed=1).err
+    train(flags, "--keep-best", save_steps=1, keep_checkpoints=3)
+    train(flags, "--continue", steps=5)
+    assert len(list(tmp_path.glob("checkpoints/checkpoint-*"))) == 3
+
+
+@pytest.mark.slow
+def test_a_run_from_python_stops_with_a_checkpoint_when_its_caller_is_killed(files, tmp_path):
+    flags = {key: str(x) for key, x in files.items()} | {"output": str(tmp_path), "steps": 10**6}
+    code = f"from jaxoffload import finetune; finetune.run(**{flags})"
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, text=True
+    ) as caller:
+        next(line for line in caller.stdout if line.startswith("Step 2 "))
+        caller.kill()
+    with filelock.FileLock(tmp_path / "checkpoints/.jaxoffload-lock", timeout=120):
+        assert list(tmp_path.glob("checkpoints/checkpoint-*"))
 
 
 def test_the_best_needs_a_validation(files, tmp_path):

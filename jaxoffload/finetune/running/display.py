@@ -12,7 +12,7 @@ from tqdm import tqdm
 from jaxoffload.finetune import console
 from jaxoffload.finetune.harm import is_far_worse
 from jaxoffload.finetune.running import best
-from jaxoffload.finetune.running.output import PLOT, Output, Record
+from jaxoffload.finetune.running.output import PLOT, Output, Record, Saved
 from jaxoffload.finetune.sizing.pace import Pace
 
 RESULTS = ("loss", "val_loss", "margin", "val_margin", "accuracy", "val_accuracy", "balance")
@@ -67,29 +67,29 @@ def show_start(validation: Record) -> None:
         console.say(f"Before training: {_results(renamed)}")
 
 
-def describe_result(records: list[Record], keeps_best: bool = False) -> str:
+def describe_result(records: list[Record], kept: tuple[Saved, float] | None = None) -> str:
+    """`kept` are the best weights with their loss, if the export will have those."""
     first, last = (records[0], records[-1]) if records else ({}, {})
     text = _results(last)
     if skipped := sum(record["grad_norm"] is None for record in records):
         text += f", {skipped:,} of the updates skipped for a gradient that was not finite"
-    before, now = first.get("initial_val_loss"), last.get("val_loss")
+    if kept:
+        text += f". The best weights kept, of step {kept[0].step:,}, have val_loss {kept[1]:.4f}"
+    before, now = first.get("initial_val_loss"), kept[1] if kept else last.get("val_loss")
     verdict = f"Finished: {text}"
-    if before is not None and is_far_worse(now, before) and not keeps_best:
+    if before is not None and is_far_worse(now, before):
         verdict = (
             f"Overfitted: {text}. That is far worse than the val_loss of {before:.4f} "
             "at the start. Train for fewer steps, or on more data, with another --output."
         )
-    if not (lowest := best.lowest(records)):
+    lowest = best.lowest(records)
+    if not lowest or (now is not None and now <= WELL_ABOVE * lowest["val_loss"] + LEAST_RISE):
         return verdict
-    remark = f"The lowest val_loss was {lowest['val_loss']:.4f}, at step {lowest['step']:,}."
-    if keeps_best:
-        return f"{verdict}\n{remark}"
-    if now is None or now > WELL_ABOVE * lowest["val_loss"] + LEAST_RISE:
-        advice = (
-            "With --keep-best a run exports that model, and with --patience it stops soon after."
-        )
-        return f"{verdict}\n{remark} {advice}"
-    return verdict
+    return (
+        f"{verdict}\nThe lowest val_loss was {lowest['val_loss']:.4f}, at step {lowest['step']:,}. "
+        "With --keep-best from its start, a run exports that model, and with --patience it stops "
+        "soon after."
+    )
 
 
 def plot(output: Output, model: str, unit: str) -> None:

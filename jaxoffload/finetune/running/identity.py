@@ -6,12 +6,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from jaxoffload._errors import InputError
 from jaxoffload.finetune import released
 from jaxoffload.finetune.data.dataset import Dataset
 from jaxoffload.finetune.preparing import Origin
 from jaxoffload.finetune.running.output import CONTENTS, RUN, Output
-from jaxoffload.finetune.settings import CHANGEABLE, RECIPE, RIVALS, Settings, flag_of
+from jaxoffload.finetune.settings import CHANGEABLE, KEEPING, RECIPE, RIVALS, Settings, flag_of
 from jaxoffload.finetune.start import Start
 from jaxoffload.llm.hub.source import read_json
 
@@ -69,7 +71,8 @@ class Identity:
             )
         given = settings.given.union(*(pair for pair in RIVALS if settings.given & {*pair}))
         kept = {x: self._earlier["recipe"][flag_of(x)] for x in RECIPE if x not in given}
-        kept |= {x: self._earlier.get(x, getattr(settings, x)) for x in {"keep_best"} - given}
+        before = yaml.safe_load(self._earlier.get("settings", "{}"))
+        kept |= {x: before[x] for x in KEEPING if x in before and x not in given}
         return dataclasses.replace(settings, **kept, given=given.union(kept))
 
     def add_data(self, data: Dataset, held_out: Dataset) -> None:

@@ -202,7 +202,8 @@ class Output:
         return exporting.is_cut(path) and f"{EMPTY}  {path.name}" not in self.run.get("export", "")
 
     def _has_checkpoint(self) -> bool:
-        return any(map(directory.holds_ours, directory.numbered(self.checkpoints)))
+        paths = [*directory.numbered(self.checkpoints), *directory.numbered(self.best)]
+        return any(map(directory.holds_ours, paths))
 
     def _has_result(self) -> bool:
         return (

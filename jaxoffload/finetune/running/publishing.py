@@ -1,5 +1,6 @@
 """The model that a run leaves in its folder, made from a checkpoint and the run's description."""
 
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -88,6 +89,24 @@ def _export(output: Output, saved: Saved, is_final: bool, to: Path | None) -> No
         say("Its loss is far worse than at the start of the run.")
     elif output.is_exported and not to:
         say(f"It does not need {output.checkpoints}. Only --continue does.")
+
+
+def merge_checkpoint(
+    output: Output, step: int | None, to: Path, dtype: str | None, base: str | None
+) -> None:
+    def use(saved: Saved, _: bool) -> None:
+        if saved.harm and step is None:
+            steps = [x.step for x in output.saved()]
+            raise InputError(
+                f"the adapter of step {saved.step:,} is far worse than at the start of the run. "
+                f"Name the one to merge with --step, of {steps}"
+            )
+        say(f"Merging the adapter of step {saved.step:,}.")
+        with tempfile.TemporaryDirectory(dir=output.checkpoints) as folder:
+            write(output, saved, Path(folder))
+            merge(Path(folder), output.folder, to, dtype, base)
+
+    with_checkpoint(output, step, use)
 
 
 def merge(adapter: Path, origin: Path, to: Path, dtype: str | None, base: str | None) -> None:
