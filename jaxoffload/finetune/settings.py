@@ -194,7 +194,7 @@ def add_flags(parser: argparse.ArgumentParser, is_plan: bool = False) -> dict[st
 
     group = parser.add_argument_group("files")
     add("--config", "FILE", "YAML with any flags; those given here win", _path)
-    add("--model", "NAME", "or an adapter, on the hub or in a folder")
+    add("--model", "NAME", "on the hub or in a folder; it may be an adapter")
     add("--data", "SOURCE", "files, folders or data sets on the hub", _path, nargs="+")
     add("--output", "DIR", "for the model and the run's files", _path)
     add("--continue", None, "takes that run on, longer or at another rate", action="store_true")

@@ -87,7 +87,7 @@ def _markup(tokenizer: Tokenizer) -> str:
 
 def _with_tokens(tokenizer: Tokenizer, wanted: dict[str, Document]) -> Tokenizer:
     added, size = _added(tokenizer), tokenizer.size
-    known, new = {token["content"] for token in added}, []
+    known, new = {token["content"] for token in added}, list[Document]()
     for text in (x for x in wanted if x not in known):
         if (index := tokenizer.id_of(text)) is None:
             index, size = size, size + 1

@@ -133,10 +133,15 @@ class Loop:
 
     @property
     def is_over(self) -> bool:
-        patience = self._job.settings.patience
-        return self.step >= self._split.steps or bool(
-            patience and best.waited(self._output) >= patience
-        )
+        patience, records = self._job.settings.patience, self._output.records
+        if (
+            patience
+            and records
+            and "val_loss" in records[-1]
+            and best.waited(self._output) >= patience
+        ):
+            return True
+        return self.step >= self._split.steps
 
     def run(self, expected: display.Expected | None = None) -> int | None:
         """Ends with a checkpoint. Returns the signal that cut it short, if one did.
