@@ -2,6 +2,7 @@
 #include "cuda/pipeline.h"
 
 #include <deque>
+#include <list>
 #include <stdexcept>
 #include <thread>
 
@@ -106,9 +107,10 @@ void TestTwoGpusWithTwoCallersEach(cuda::Pipeline& pipeline) {
 }
 
 void TestEveryCallFailingInTurn(cuda::Stream stream) {
+  static auto& pipelines = *new std::list<cuda::Pipeline>;  // One lasts as long as its process.
   for (int calls = 0;; ++calls) {
     context = "failure after " + std::to_string(calls) + " calls";
-    cuda::Pipeline pipeline(cuda::LoadDriver(), kTile);
+    cuda::Pipeline& pipeline = pipelines.emplace_back(cuda::LoadDriver(), kTile);
     const Case test(4 * kTile, kAsXlaPlacesThem);
     card::FailAfter(calls);
     const std::string error = ErrorOf([&] { test.Run(pipeline, stream); });

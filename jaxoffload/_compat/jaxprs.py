@@ -35,6 +35,7 @@ BROADCASTING = (BROADCAST, ADD, SUBTRACT, MULTIPLY, "div", MATRIX_PRODUCT)
 EXPONENTIALS = ("sin", "cos", "exp")
 # Each plain call's parameter that holds its body.
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+CALLS["eval_jaxpr"] = "call_jaxpr"  # In the place of closed_call, from jax 0.12 on.
 _CHECKPOINT = "remat2"
 
 
