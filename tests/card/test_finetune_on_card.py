@@ -4,6 +4,8 @@ import json
 import re
 import signal
 
+import jax
+import numpy as np
 import pytest
 
 import llm_models
@@ -24,9 +26,23 @@ HEADLINE += ["--attention=fused"]  # By the clock, a simulated kernel would lose
 RECIPE = ["--steps=4", "--batch-size=2", "--seq-len=48", "--learning-rate=0.003", "--held-out=0.2"]
 
 
+def conditioned(path, weight):
+    """Else bfloat16 alone moves the CPU's loss by more than the tolerance.
+
+    Gemma 4 does not scale its scores, and a random router's choices are nearly tied.
+    """
+    name, weight = jax.tree_util.keystr(path), np.asarray(weight)
+    if name.endswith("['query_norm']['scale']"):
+        return weight / 8
+    if name.endswith("['router']['bias']"):
+        return weight + np.linspace(0, 3, weight.shape[-1], dtype="f4")
+    return weight
+
+
 def job(folder, family="llama3", objective="sft"):
     model = llm.describe(llm_models.TINY[family])
-    llm.export(folder / "model", model, model.random_params(), llm_models.tokenizer())
+    params = jax.tree.map_with_path(conditioned, model.random_params())
+    llm.export(folder / "model", model, params, llm_models.tokenizer())
     records = [chat(f"{i}?", "A number.") for i in range(20)]
     if objective == "dpo":
         records = [{"prompt": f"{i}?", "chosen": "Yes.", "rejected": "No!"} for i in range(20)]

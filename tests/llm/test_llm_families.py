@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import command
 import llm_models
+from benchmarks.shapes import SHAPES
 from jaxoffload import llm
 from jaxoffload.finetune.settings import Settings
 from jaxoffload.finetune.sizing import forecast
@@ -163,6 +164,18 @@ def test_layers_of_several_kinds_stream_on_the_pinned_route_too(tmp_path):
 def planned(document):
     settings = Settings("", gpu="rtx4090", accumulate=1, stream_params=True, transfer="direct")
     return forecast.forecast(Job(llm.describe(document), settings, 8, 4096)).plan
+
+
+@pytest.mark.compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("name, rows", [("qwen3-30b-a3b", 64), ("gpt-oss-20b", 32)])
+def test_a_mixture_of_experts_fits_an_rtx_4090_with_a_disk(name, rows):
+    settings = Settings(
+        "", gpu="rtx4090", host_memory=62 << 30, state_dir="absent/state", json=True
+    )
+    found = forecast.forecast(Job(llm.describe(SHAPES[name]), settings, rows, 4096))
+    assert found.plan.fits and found.plan.device_bytes <= 21 << 30 and not found.plan.late_gradients
+    assert found.as_json()["tokens_per_second"] >= 2000
 
 
 @pytest.mark.compiler
