@@ -139,7 +139,7 @@ void TestAMissingDriverIsNamed() {
 int main() {
   using namespace jaxoffload::testing;
   card::SetUp();
-  jaxoffload::cuda::Pipeline pipeline(jaxoffload::cuda::LoadDriver(), kTile);
+  static auto& pipeline = *new jaxoffload::cuda::Pipeline(jaxoffload::cuda::LoadDriver(), kTile);
   const jaxoffload::cuda::Stream stream = card::NewStream(0);
   TestEveryPlacement(pipeline, stream);
   TestTheNextTileIsRequestedBeforeThisOneIsComputed(pipeline, stream);
