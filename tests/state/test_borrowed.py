@@ -48,8 +48,10 @@ def start(base, **options):
     return jaxoffload.Trainer(loss, base | OWN, jaxoffload.cpu_adam(0.1), **OPTIONS | options)
 
 
-@pytest.mark.devices(4)
-@pytest.mark.parametrize("devices, room", [(1, 0), (1, 700_000), (4, 150_000), (1, None)])
+@pytest.mark.parametrize(
+    "devices, room",
+    [(1, 0), (1, 700_000), (1, None), pytest.param(4, 150_000, marks=pytest.mark.devices(4))],
+)
 def test_they_give_the_bits_of_weights_in_ram(devices, room, in_files, monkeypatch):
     mesh = jax.make_mesh((devices,), ("data",), devices=jax.devices()[:devices])
     monkeypatch.setattr(memory, "room", lambda *_: {Tier.IN_FILES: room or 0})
