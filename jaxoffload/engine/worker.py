@@ -22,6 +22,7 @@ import jax
 Result = TypeVar("Result")
 
 GRACE_SECONDS = 0.25  # What a job still gets after a second Ctrl-C.
+WAKE_SECONDS = 0.1
 
 _workers: weakref.WeakKeyDictionary["Worker", None] = weakref.WeakKeyDictionary()  # Oldest first.
 _interrupts = 0  # How often Ctrl-C has been pressed since the last `Worker.call` began.
@@ -67,7 +68,8 @@ class Worker:
         try:
             while job.work is not None:
                 self._queue.put(job)  # In case `start` was interrupted. No job runs twice.
-                job.ended.put(job.ended.get(timeout=timeout))  # For a wait that this interrupted.
+                _take(job.ended, timeout)
+                job.ended.put(None)  # For a wait that this interrupted.
         except Empty:
             return False
         except KeyboardInterrupt as interrupt:
@@ -98,6 +100,14 @@ def finish(workers: Iterable[Worker], error: BaseException | None) -> bool:
     """Joins the workers while `error` ends the run. After a second Ctrl-C it may give up."""
     _count(error)
     return all(worker.join(GRACE_SECONDS if _interrupts > 1 else None) for worker in workers)
+
+
+def _take(queue: SimpleQueue[None], timeout: float | None) -> None:
+    """A signal that comes just before a wait, or to another thread, does not wake it."""
+    while timeout is None:
+        with contextlib.suppress(Empty):
+            return queue.get(timeout=WAKE_SECONDS)
+    return queue.get(timeout=timeout)
 
 
 def _count(error: BaseException | None) -> None:

@@ -228,3 +228,19 @@ def test_a_forked_data_loader_does_not_copy_the_host_state():
     refusal, copied = run_code(code, JAX_PLATFORMS="cpu").stdout.splitlines()
     assert "forked process cannot use" in refusal
     assert float(copied) < 8  # Bytes a parameter. XLA's own buffers are up to 6.
+
+
+def test_a_signal_that_another_thread_gets_is_handled_while_a_job_runs():
+    handled, ours = threading.Event(), worker.Worker("test")
+
+    def job():
+        time.sleep(0.05)  # Until the caller waits.
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+        return handled.wait(10)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: handled.set())
+    try:
+        assert ours.call(job)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+        ours.stop()
