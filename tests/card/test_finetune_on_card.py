@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.simulated, pytest.mark.slow]
 
 HEADLINE = ["--stream-params", "--transfer=direct", "--state-dtype=int8", "--offload-activations"]
 HEADLINE += ["--attention=fused"]  # By the clock, a simulated kernel would lose.
+LORA = ["--lora-rank=4", "--learning-rate=0.01", "--sample=1?", "--sample-tokens=2"]
 RECIPE = ["--steps=4", "--batch-size=2", "--seq-len=48", "--learning-rate=0.003", "--held-out=0.2"]
 
 
@@ -62,7 +63,7 @@ def in_a_process(flags, output, check=True, **environment):
 
 def on_cpu(flags, more, output):
     """With the card's precision."""
-    state = [flag for flag in more if flag.startswith(("--state-dtype", "--lora"))]
+    state = [flag for flag in more if flag.startswith(("--state-dtype", "--lora", "--learning"))]
     in_a_process([*flags, *state, "--dtype=bfloat16"], output, JAX_PLATFORMS="cpu")
 
 
@@ -82,7 +83,7 @@ def assert_alike(got, want):
         ("gemma4", "sft", HEADLINE),
         ("gpt2", "dpo", ["--stream-params", "--transfer=pinned"]),
         ("gpt_oss", "sft", HEADLINE),
-        ("olmoe", "sft", [*HEADLINE, "--lora-rank=4", "--sample=1?", "--sample-tokens=2"]),
+        ("olmoe", "sft", [*HEADLINE, *LORA]),
     ],
     ids=["llama3", "qwen3_5", "gemma4", "gpt2", "gpt_oss", "lora"],
 )
