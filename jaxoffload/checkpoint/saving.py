@@ -8,7 +8,6 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,15 +72,18 @@ class Checkpointer:
 
     def save_params(self, root: str | os.PathLike[str], extra: PyTree) -> str:
         pipeline = self._pipeline
-        arrays, metadata = (
-            _params(pipeline.settle()),
+        arrays = _params(pipeline.settle())
+        path = directory.save(
+            root,
+            arrays,
             _metadata(pipeline.progress, pipeline.options),
+            pipeline.cluster,
+            keep=1,
+            lineage=directory.Lineage(),  # It knows no other checkpoint, so none is deleted.
+            extra=extra,
+            uncached=self._uncached,
         )
-        options: dict[str, Any] = {"keep": 1, "extra": extra, "uncached": self._uncached}
-        lineage = directory.Lineage()  # It knows no other checkpoint, so none is deleted.
-        return str(
-            directory.save(root, arrays, metadata, pipeline.cluster, lineage=lineage, **options)
-        )
+        return str(path)
 
     def restore(self, root: str | os.PathLike[str], like: PyTree) -> PyTree:
         """Overwrites nothing that cannot be made again, until every byte has been checked."""

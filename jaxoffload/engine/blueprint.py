@@ -177,9 +177,8 @@ class Blueprint:
         frozen: dict[Tier, list[PlaneType]] = {Tier.IN_FILES: [], Tier.FROZEN: []}
         for leaf, plane in zip(self.model.frozen, self.frozen_types, strict=True):
             if leaf.is_streamed:
-                frozen[Tier.IN_FILES if leaf.in_files and self.reads_files else Tier.FROZEN].append(
-                    plane
-                )
+                tier = Tier.IN_FILES if leaf.in_files and self.reads_files else Tier.FROZEN
+                frozen[tier].append(plane)
         types = {Tier.IN_FILES: frozen[Tier.IN_FILES]} if self.reads_files else {}
         if self.options.state_dir:
             types |= self.stored_types

@@ -15,7 +15,7 @@ from jaxoffload.finetune.data.dataset import Dataset
 from jaxoffload.finetune.data.finding import Selection
 from jaxoffload.finetune.data.packing import Split
 from jaxoffload.finetune.data.tokenizing import Encoder
-from jaxoffload.finetune.settings import LONGEST_DEFAULT, Settings, flag_of
+from jaxoffload.finetune.settings import LONGEST_DEFAULT, Settings
 from jaxoffload.finetune.sizing.job import Job
 from jaxoffload.finetune.start import Start
 from jaxoffload.llm.hub import documents
@@ -93,12 +93,9 @@ def prepare(start: Start, origin: Origin = Origin()) -> Prepared:  # noqa: B008
         flag = "--eval-data" if settings.eval_data else "--eval-split"
         raise InputError(f"every example of {flag} is in --data too, so it would validate nothing")
 
-    for name in (
-        x for x in ("keep_best", "patience") if getattr(settings, x) and not held_out.size
-    ):
-        raise InputError(
-            f"{flag_of(name)} needs examples to validate on: --held-out or --eval-data"
-        )
+    if (settings.keep_best or settings.patience) and not held_out.size:
+        flag = "--keep-best" if settings.keep_best else "--patience"
+        raise InputError(f"{flag} needs examples to validate on: --held-out or --eval-data")
     if settings.data_weights:
         trained = mixing.mix(data, trained, settings.data, settings.data_weights, settings.seed)
 
